@@ -1,0 +1,3 @@
+from raypower.cli import main
+
+main(prog_name="raypower")

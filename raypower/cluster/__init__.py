@@ -1,0 +1,1 @@
+"""The two actors, the Ray-free objects inside them, and their client."""

@@ -1,0 +1,53 @@
+"""How raypower's actors are named, started and ended."""
+
+from collections.abc import Callable
+from typing import Any
+
+import ray
+
+NAMESPACE = "raypower"
+CALL_TIMEOUT_S = 15.0
+
+
+def get_or_start(actor_class: type, name: str, node_id: str, *, max_restarts: int) -> Any:
+    """A handle to the detached actor of this name, started on the given node if it is missing."""
+    return (
+        ray.remote(actor_class)
+        .options(
+            name=name,
+            namespace=NAMESPACE,
+            get_if_exists=True,
+            lifetime="detached",
+            max_restarts=max_restarts,
+            num_cpus=0,
+            label_selector={"ray.io/node-id": node_id},
+            # Otherwise Tune captures it into a trial's placement group, and kills it with that.
+            scheduling_strategy="DEFAULT",
+        )
+        .remote()
+    )
+
+
+def exit_for_good() -> None:
+    """End the calling actor, from any of its threads, and free its name."""
+    ray.kill(ray.get_runtime_context().current_actor, no_restart=True)
+
+
+class Link:
+    """Calls one actor, and finds or starts it again after it has died."""
+
+    def __init__(self, start: Callable[[], Any]) -> None:
+        self._start = start
+        self._handle: Any = None
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        try:
+            return self._call(method, arguments)
+        except ray.exceptions.ActorDiedError:
+            self._handle = None
+            return self._call(method, arguments)
+
+    def _call(self, method: str, arguments: tuple[Any, ...]) -> Any:
+        if self._handle is None:
+            self._handle = self._start()
+        return ray.get(getattr(self._handle, method).remote(*arguments), timeout=CALL_TIMEOUT_S)

@@ -1,0 +1,98 @@
+"""What a job's caps may be: a floor and a ceiling for each GPU, and budgets for their sums."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from raypower.config import Config, ConfigError
+from raypower.control.values import Floats, Gpu
+
+
+class Bounds:
+    """Bounds that some caps can meet. Settings that none can meet raise `ConfigError`."""
+
+    def __init__(self, config: Config, gpus: Sequence[Gpu]) -> None:
+        found_w = np.array([gpu.cap_w for gpu in gpus], dtype=float)
+        self.floor_w: Floats = np.maximum([gpu.min_w for gpu in gpus], config.min_cap_w or 0.0)
+        self.ceiling_w: Floats = np.minimum([gpu.max_w for gpu in gpus], config.max_cap_w or np.inf)
+        if config.mode == "gpu-red":
+            self.ceiling_w = np.minimum(self.ceiling_w, found_w)
+
+        self.nodes: dict[str, list[int]] = {}
+        for index, gpu in enumerate(gpus):
+            self.nodes.setdefault(gpu.node, []).append(index)
+        self.node_budget_w = config.node_budget_w
+
+        self._check_ranges(config, gpus)
+        _check_budget("budget_w", config.budget_w, self.floor_w)
+        for members in self.nodes.values():
+            _check_budget("node_budget_w", self.node_budget_w, self.floor_w[members])
+
+        # The most that the ceilings and the nodes' budgets leave room for.
+        self.room_w = sum(
+            min(float(self.ceiling_w[members].sum()), self.node_budget_w or np.inf)
+            for members in self.nodes.values()
+        )
+        if config.budget_w:
+            self.budget_w = config.budget_w
+        elif config.node_budget_w:
+            self.budget_w = self.room_w
+        else:
+            self.budget_w = float(np.clip(found_w, self.floor_w, self.ceiling_w).sum())
+
+    def fit(self, caps_w: Floats) -> Floats:
+        """The caps within every bound. A budget that is exceeded takes equally from its GPUs."""
+        fitted_w = np.clip(caps_w, self.floor_w, self.ceiling_w)
+        if self.node_budget_w:
+            for members in self.nodes.values():
+                fitted_w[members] = _shed(
+                    fitted_w[members], self.floor_w[members], self.node_budget_w
+                )
+        return _shed(fitted_w, self.floor_w, self.budget_w)
+
+    def _check_ranges(self, config: Config, gpus: Sequence[Gpu]) -> None:
+        for gpu, floor_w, ceiling_w in zip(gpus, self.floor_w, self.ceiling_w, strict=True):
+            if floor_w <= ceiling_w:
+                continue
+            if floor_w == config.min_cap_w:
+                raise ConfigError(
+                    f"min_cap_w={floor_w:g} is above the {ceiling_w:g} W ceiling of GPU {gpu.id}; "
+                    "lower it"
+                )
+            if ceiling_w == config.max_cap_w:
+                raise ConfigError(
+                    f"max_cap_w={ceiling_w:g} is below the {floor_w:g} W floor of GPU {gpu.id}; "
+                    "raise it"
+                )
+            raise ConfigError(
+                f"GPU {gpu.id} was found at {ceiling_w:g} W, below its {floor_w:g} W floor, "
+                "and gpu-red raises no cap"
+            )
+
+
+def _check_budget(key: str, budget_w: float | None, floor_w: Floats) -> None:
+    if budget_w is None or budget_w >= floor_w.sum():
+        return
+    if len(floor_w) == 1:
+        raise ConfigError(f"{key}={budget_w:g} is below one GPU's {floor_w[0]:g} W floor; raise it")
+    floors = f"{floor_w[0]:g} W floor" if np.ptp(floor_w) == 0 else "floors"
+    raise ConfigError(
+        f"{key}={budget_w:g} is below the {floor_w.sum():g} W that {len(floor_w)} GPUs need at "
+        f"their {floors}; raise it or use fewer GPUs"
+    )
+
+
+def _shed(caps_w: Floats, floor_w: Floats, budget_w: float) -> Floats:
+    """Take the same from every cap, stopping each at its floor, until the sum fits."""
+    excess_w = caps_w.sum() - budget_w
+    if excess_w <= 0:
+        return caps_w
+    # Were the k GPUs with least to spare at their floors, the rest would each give shares_w[k].
+    # Every wrong k gives too small a share, so the largest is the answer.
+    spare_w = np.sort(caps_w - floor_w)
+    shares_w = (excess_w - (np.cumsum(spare_w) - spare_w)) / np.arange(len(caps_w), 0, -1)
+    cut_w = shares_w.max()
+    shed_w: Floats = np.maximum(caps_w - cut_w, floor_w)
+    if shed_w.sum() > budget_w:  # by a rounding error
+        shed_w = np.maximum(shed_w - 1e-9, floor_w)
+    return shed_w

@@ -1,0 +1,93 @@
+"""One job's controller."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from raypower.config import Config, ConfigError, with_changes
+from raypower.control.bounds import Bounds
+from raypower.control.lead import leads_s
+from raypower.control.lit_silicon import LitSilicon
+from raypower.control.values import Decision, Floats, Gpu, Sample
+
+_BOUND_KEYS = ("budget_w", "node_budget_w", "min_cap_w", "max_cap_w")
+
+
+class Controller:
+    """Places watts among a job's GPUs.
+
+    From construction on, `caps_w` is within every floor, ceiling and budget, whatever the
+    samples hold. In `observe` mode it stays as found.
+    """
+
+    def __init__(self, config: Config, gpus: Sequence[Gpu]) -> None:
+        if not gpus:
+            raise ValueError("a controller needs at least one GPU")
+        [(commonest, times)] = Counter(gpu.id for gpu in gpus).most_common(1)
+        if times > 1:
+            raise ValueError(f"{times} GPUs have the id {commonest!r}; each needs its own")
+        self._gpus = tuple(gpus)
+        self._caps_w: Floats = np.array([gpu.cap_w for gpu in gpus], dtype=float)
+        self._policy = LitSilicon(config)
+        self._bind(config)
+
+    @property
+    def caps_w(self) -> Floats:
+        """The caps wanted now, in the order of the GPUs."""
+        return self._caps_w.copy()
+
+    def set_bounds(self, **bounds: float | None) -> None:
+        """Change any of `budget_w`, `node_budget_w`, `min_cap_w` and `max_cap_w`.
+
+        `caps_w` fits them at once. Impossible bounds raise `ConfigError`, and change nothing.
+        """
+        for key in bounds:
+            if key not in _BOUND_KEYS:
+                raise ConfigError(f"{key!r} is not a bound; those are {', '.join(_BOUND_KEYS)}")
+        self._bind(with_changes(self._config, **bounds))
+
+    def observe(self, sample: Sample) -> Decision | None:
+        """Take one step's sample. Returns a decision if the caps wanted have changed.
+
+        A sample with unusable values is passed over. One of the wrong shape raises `ValueError`.
+        """
+        lead_s = leads_s(self._checked_marks_s(sample), self._config.aggregate)
+        if self._config.mode == "observe" or lead_s is None or not 0 < sample.step_s < math.inf:
+            return None
+        mean_s = self._policy.collect(sample.step, lead_s)
+        if mean_s is None:
+            return None
+        caps_w = self._policy.move(self._caps_w, mean_s, self._bounds)
+        if np.allclose(caps_w, self._caps_w, rtol=0, atol=1e-6):
+            return None
+        reason = self._reason(mean_s, caps_w - self._caps_w)
+        self._caps_w = caps_w
+        return Decision(step=sample.step, caps_w=self.caps_w, reason=reason)
+
+    def _bind(self, config: Config) -> None:
+        self._bounds = Bounds(config, self._gpus)
+        self._config = config
+        if config.mode != "observe":
+            self._caps_w = self._bounds.fit(self._caps_w)
+
+    def _checked_marks_s(self, sample: Sample) -> Floats:
+        count = len(self._gpus)
+        marks_s = np.asarray(sample.marks_s, dtype=float)
+        if marks_s.ndim != 2 or len(marks_s) != count:
+            raise ValueError(f"marks_s has shape {marks_s.shape}; expected ({count}, marks)")
+        for field in ("cap_w", "power_w", "clock_mhz", "temp_c"):
+            values = getattr(sample, field)
+            if values is not None and np.shape(values) != (count,):
+                raise ValueError(f"{field} has shape {np.shape(values)}; expected ({count},)")
+        return marks_s
+
+    def _reason(self, lead_s: Floats, change_w: Floats) -> str:
+        last, first = int(lead_s.argmin()), int(lead_s.argmax())
+        if last == first:
+            return f"leads are equal, and {change_w.sum():.0f} W of the budget were unspent"
+        return (
+            f"{self._gpus[last].id} is last ({change_w[last]:+.1f} W); {self._gpus[first].id} "
+            f"leads it by {(lead_s[first] - lead_s[last]) * 1e3:.1f} ms ({change_w[first]:+.1f} W)"
+        )

@@ -1,0 +1,57 @@
+"""The rule of "Lit Silicon" (Kurzynski, Aga, Wu; arXiv 2511.09861), over all of a job's GPUs."""
+
+import math
+
+import numpy as np
+
+from raypower.config import Config
+from raypower.control.bounds import Bounds
+from raypower.control.values import Floats
+
+
+class LitSilicon:
+    """Gives most to the GPU with the least lead, then takes equally from all to fit the bounds.
+
+    Unlike the published rule, it accepts equal leads and keeps to a floor.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._due_step = config.warmup_steps
+        self._window_s: list[Floats] = []
+        self._seen_s = 0.0
+
+    def collect(self, step: int, lead_s: Floats) -> Floats | None:
+        """Take the sample if one is due. Returns the mean leads when that completes a window."""
+        if step < self._due_step:
+            return None
+        self._due_step = step + self._config.sample_every
+        self._window_s.append(lead_s)
+        if len(self._window_s) < self._config.window:
+            return None
+        mean_s: Floats = np.mean(self._window_s, axis=0)
+        self._window_s = []
+        return mean_s
+
+    def move(self, caps_w: Floats, lead_s: Floats, bounds: Bounds) -> Floats:
+        """The caps that follow `caps_w`, given one window's leads."""
+        least_s, most_s = float(lead_s.min()), float(lead_s.max())
+        self._seen_s = max(self._seen_s, most_s)
+        moved_w = caps_w.copy()
+        if most_s > least_s:
+            lateness = 1 - (lead_s - least_s) / (most_s - least_s)
+            moved_w += lateness * (most_s / self._seen_s) * self._config.max_inc_w
+
+        moved_w -= _share_of_excess_w(moved_w, bounds.budget_w)
+        if bounds.node_budget_w:
+            for members in bounds.nodes.values():
+                moved_w[members] -= max(
+                    0, _share_of_excess_w(moved_w[members], bounds.node_budget_w)
+                )
+        moved_w -= max(0.0, float((moved_w - bounds.ceiling_w).max()))
+        return bounds.fit(moved_w)
+
+
+def _share_of_excess_w(caps_w: Floats, budget_w: float) -> int:
+    """Negative when watts are unspent. Rounded up, as rounding down would break the budget."""
+    return math.ceil((float(caps_w.sum()) - budget_w) / len(caps_w))

@@ -1,0 +1,1 @@
+"""The demo: a local Ray cluster, and a small training job on it."""

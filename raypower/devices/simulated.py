@@ -1,0 +1,139 @@
+"""A simulated GPU. Its state is a file, so like a real one it outlives whoever set its cap."""
+
+import fcntl
+import itertools
+import json
+import math
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from raypower.devices.interface import DeviceError, Telemetry
+from raypower.sim.gpu import MAX_CAP_W, MIN_CAP_W, WAITING_W, GpuModel
+
+# Like an H100's, the power sensor gives a mean over about a second.
+_SENSOR_LAG_S = 1.0
+
+
+def is_simulated(device_id: str) -> bool:
+    return re.fullmatch(r"sim-\w+-\d+", device_id) is not None
+
+
+@dataclass
+class _State:
+    inlet_c: float
+    appetite: float
+    cap_w: float
+    temp_c: float
+    power_w: float
+    as_of_s: float
+    busy_until_s: float
+
+    @property
+    def model(self) -> GpuModel:
+        return GpuModel(self.inlet_c, self.appetite)
+
+    def advance(self, now_s: float) -> None:
+        elapsed_s = max(0.0, now_s - self.as_of_s)
+        busy_s = min(max(0.0, self.busy_until_s - self.as_of_s), elapsed_s)
+        for draw_w, span_s in ((self.cap_w, busy_s), (WAITING_W, elapsed_s - busy_s)):
+            self.temp_c = self.model.temp_after_c(self.temp_c, draw_w, span_s)
+            self.power_w = draw_w + (self.power_w - draw_w) * math.exp(-span_s / _SENSOR_LAG_S)
+        self.as_of_s = now_s
+
+
+class SimulatedGpu:
+    """A `Device` for the keeper, and a source of pace for a loop that pretends to compute on it."""
+
+    def __init__(
+        self, folder: Path, device_id: str, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.id = device_id
+        self._path = folder / f"{device_id}.json"
+        self._clock = clock
+
+    def install(self, model: GpuModel) -> None:
+        """Create the GPU, at its highest cap. One that exists is left as it is."""
+        with self._locked():
+            if not self._path.exists():
+                self._save(
+                    _State(
+                        **asdict(model),
+                        cap_w=MAX_CAP_W,
+                        temp_c=model.inlet_c,
+                        power_w=WAITING_W,
+                        as_of_s=self._clock(),
+                        busy_until_s=0.0,
+                    )
+                )
+
+    def range_w(self) -> tuple[float, float]:
+        return MIN_CAP_W, MAX_CAP_W
+
+    def cap_w(self) -> float:
+        return self._now().cap_w
+
+    def set_cap_w(self, cap_w: float) -> None:
+        if not MIN_CAP_W <= cap_w <= MAX_CAP_W:
+            raise DeviceError(f"{self.id} takes {MIN_CAP_W:g} to {MAX_CAP_W:g} W, not {cap_w:g}")
+        with self._locked():
+            state = self._now()
+            state.cap_w = cap_w
+            self._save(state)
+
+    def telemetry(self) -> Telemetry:
+        state = self._now()
+        return Telemetry(
+            power_w=state.power_w,
+            clock_mhz=state.model.clock_mhz(state.cap_w, state.temp_c),
+            temp_c=state.temp_c,
+        )
+
+    def compute(self, work_s: float) -> float:
+        """Start on work that takes `work_s` at the nominal clock. Returns how long it will take."""
+        with self._locked():
+            state = self._now()
+            compute_s = state.model.compute_s(work_s, state.cap_w, state.temp_c)
+            state.busy_until_s = state.as_of_s + compute_s
+            self._save(state)
+        return compute_s
+
+    def _now(self) -> _State:
+        try:
+            state = _State(**json.loads(self._path.read_bytes()))
+        except (OSError, ValueError, TypeError) as error:
+            raise DeviceError(f"cannot read simulated GPU {self.id}: {error}") from error
+        state.advance(self._clock())
+        return state
+
+    def _save(self, state: _State) -> None:
+        draft = self._path.with_suffix(".draft")
+        draft.write_text(json.dumps(asdict(state)))
+        draft.replace(self._path)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        try:
+            with self._path.with_suffix(".lock").open("a") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                yield
+        except OSError as error:
+            raise DeviceError(f"cannot write simulated GPU {self.id}: {error}") from error
+
+
+@contextmanager
+def occupy(folder: Path, node_id: str, node_index: int) -> Iterator[SimulatedGpu]:
+    """Use the node's first simulated GPU that no other worker is using."""
+    for slot in itertools.count():
+        gpu = SimulatedGpu(folder, f"sim-{node_id[:6]}-{slot}")
+        with (folder / f"{gpu.id}.user").open("a") as user:
+            try:
+                fcntl.flock(user, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                continue
+            gpu.install(GpuModel.at(node_index, slot))
+            yield gpu
+            return

@@ -1,0 +1,1 @@
+"""`attach()`, and what it runs in the driver and in each worker."""
