@@ -88,6 +88,8 @@ class Probe:
         self._marks_s[mark] = time.monotonic()
         if self._reduces:
             self._reduces = False
+            # DDP's own final callback waits for its reductions. One that is queued by another
+            # callback runs after all that were queued during the pass, and so after DDP's.
             queue = torch.autograd.Variable._execution_engine.queue_callback
             queue(functools.partial(queue, self._hook(self._on_reduced)))
 
@@ -110,4 +112,5 @@ class _Hook:
             self._function(*arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        # A pickled or copied model gets a hook that does nothing, and loads without raypower.
         return getattr, ({}, "get")

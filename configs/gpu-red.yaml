@@ -1,0 +1,12 @@
+# Save energy at the same speed: the caps of GPUs that arrive early go down.
+# No cap ever rises above the value found.
+mode: gpu-red
+
+# No cap goes below this. Default: the lowest that the GPU accepts.
+min_cap_w: 400
+
+# Steps to let pass before the first move, while clocks and temperatures settle.
+warmup_steps: 50
+
+# true: if the caps cannot be controlled, fail before the first step. false: warn, and observe.
+require_control: false
