@@ -1,0 +1,61 @@
+"""`fit.py SCENARIO`: one `fit()` with two workers. Prints how it ended, and the job's state."""
+
+import json
+import sys
+import time
+
+import ray.train.torch
+import torch
+from ray.train import FailureConfig, RunConfig, ScalingConfig
+
+import raypower
+from raypower.demo.training import build_trainer
+from raypower.train.worker import simulated_gpu
+
+QUICK = {"policy": "lit-silicon", "warmup_steps": 0, "sample_every": 1, "window": 2}
+SIMULATED = {"mode": "gpu-red", "devices": "simulated", "require_control": True, **QUICK}
+
+
+def steps(count, seconds):
+    model = ray.train.torch.prepare_model(torch.nn.Linear(4, 4))
+    for _ in range(count):
+        loss = model(torch.ones(2, 4)).sum()
+        time.sleep(seconds())
+        loss.backward()
+        yield
+
+
+def slow_rank_1():
+    slow = ray.train.get_context().get_world_rank() == 1
+    for _ in steps(60, lambda: 0.084 if slow else 0.08):
+        pass
+
+
+def fail_once_capped():
+    gpu = simulated_gpu()
+    for _ in steps(2000, lambda: gpu.compute(0.05)):
+        if gpu.cap_w() < 700:
+            raise ArithmeticError("failed while capped")
+
+
+def trainer(loop, max_failures=0):
+    return ray.train.torch.TorchTrainer(
+        loop,
+        scaling_config=ScalingConfig(num_workers=2),
+        run_config=RunConfig(failure_config=FailureConfig(max_failures=max_failures)),
+    )
+
+
+SCENARIOS = {
+    "plain": lambda: build_trainer(workers=2, steps=100),
+    "observe": lambda: raypower.attach(trainer(slow_rank_1)),
+    "fail": lambda: raypower.attach(trainer(fail_once_capped, max_failures=1), **SIMULATED),
+    "no-gpu": lambda: raypower.attach(trainer(slow_rank_1), mode="gpu-red"),
+    "required": lambda: raypower.attach(trainer(slow_rank_1), mode="gpu-red", require_control=True),
+}
+
+try:
+    ending = {"value": SCENARIOS[sys.argv[1]]().fit().return_value}
+except Exception as error:
+    ending = {"error": str(error)}
+print("RESULT", json.dumps({**ending, "jobs": raypower.state()["jobs"]}))

@@ -1,0 +1,17 @@
+"""Waits for a named job to make a decision, as a driver that never imports raypower."""
+
+import json
+import sys
+import time
+from contextlib import suppress
+
+import ray
+
+ray.init()
+while True:
+    with suppress(ValueError):
+        state = ray.get(ray.get_actor("coordinator", namespace="raypower").state.remote())
+        if any(job["name"] == sys.argv[1] and job["decisions"] for job in state["jobs"]):
+            break
+    time.sleep(0.5)
+print("RESULT", json.dumps({"state": state, "imported": "raypower" in sys.modules}))
