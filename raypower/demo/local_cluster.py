@@ -78,6 +78,8 @@ def _isolated_env(folder: Path) -> dict[str, str]:
     return {
         **inherited,
         "HOME": str(folder),
+        # The `python` of a submitted job must be this one, also with no environment activated.
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),
         "PYTHONUSERBASE": site.getuserbase(),
         "TMPDIR": str(folder),
         "RAY_TMPDIR": str(folder),

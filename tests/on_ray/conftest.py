@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import sys
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,13 +12,12 @@ from raypower.demo.local_cluster import local_cluster
 from raypower.devices.simulated import SimulatedGpu
 
 ROOT = Path(__file__).parents[2]
-BIN = Path(sys.executable).parent
 
 
 class Ray:
     def __init__(self, cluster):
         self.cluster = cluster
-        self.env = {**cluster.env, "PATH": f"{BIN}:{cluster.env['PATH']}"}
+        self.env = cluster.env
 
     def run(self, *command, check=True):
         done = subprocess.run(
