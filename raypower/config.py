@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-Mode = Literal["observe", "gpu-red", "gpu-realloc"]
+Mode = Literal["observe", "gpu-red", "gpu-realloc", "cpu-slosh"]
 Aggregate = Literal["sum", "max", "last"]
 _Watts = Annotated[float, Field(gt=0)]
 
@@ -30,6 +30,7 @@ class Config(BaseModel):
     node_budget_w: _Watts | None = None
     min_cap_w: _Watts | None = None
     max_cap_w: _Watts | None = None
+    max_slosh_w: _Watts = 20.0
     max_slowdown: Annotated[float, Field(ge=0, lt=1)] = 0.005
     warmup_steps: Annotated[int, Field(ge=0)] = 50
     sample_every: Annotated[int, Field(ge=1)] = 10

@@ -113,8 +113,7 @@ class Attempt:
             for node, members in bounds.nodes.items()
         }
         budgets = [Budget(bounds.budget_w, tuple(Seat(self.id, gpu.id) for gpu in gpus))]
-        if bounds.node_budget_w:
-            budgets += [Budget(bounds.node_budget_w, tuple(s), n) for n, s in ceilings_w.items()]
+        budgets += [Budget(w, tuple(ceilings_w[n]), n) for n, w in bounds.node_budgets_w.items()]
         self._ledger.open(self.id, ceilings_w, budgets)
         if self.config.mode == "gpu-realloc" and np.allclose(
             self._controller.caps_w, bounds.ceiling_w

@@ -1,6 +1,6 @@
 """What a job's caps may be: a floor and a ceiling for each GPU, and budgets for their sums."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -9,9 +9,14 @@ from raypower.control.values import Floats, Gpu
 
 
 class Bounds:
-    """Bounds that some caps can meet. Settings that none can meet raise `ConfigError`."""
+    """Bounds that some caps can meet. Settings that none can meet raise `ConfigError`.
 
-    def __init__(self, config: Config, gpus: Sequence[Gpu]) -> None:
+    `credit_w` has, by node, the watts that its CPUs lend on top of its budget and the job's.
+    """
+
+    def __init__(
+        self, config: Config, gpus: Sequence[Gpu], credit_w: Mapping[str, float] | None = None
+    ) -> None:
         found_w = np.array([gpu.cap_w for gpu in gpus], dtype=float)
         self.floor_w: Floats = np.maximum([gpu.min_w for gpu in gpus], config.min_cap_w or 0.0)
         self.ceiling_w: Floats = np.minimum([gpu.max_w for gpu in gpus], config.max_cap_w or np.inf)
@@ -21,34 +26,48 @@ class Bounds:
         self.nodes: dict[str, list[int]] = {}
         for index, gpu in enumerate(gpus):
             self.nodes.setdefault(gpu.node, []).append(index)
-        self.node_budget_w = config.node_budget_w
 
         self._check_ranges(config, gpus)
         _check_budget("budget_w", config.budget_w, self.floor_w)
         for members in self.nodes.values():
-            _check_budget("node_budget_w", self.node_budget_w, self.floor_w[members])
+            _check_budget("node_budget_w", config.node_budget_w, self.floor_w[members])
+
+        credit_w = credit_w or {}
+        self._check_credit(credit_w)
+        # Empty if the nodes have no budgets.
+        self.node_budgets_w = {
+            node: config.node_budget_w + credit_w.get(node, 0.0)
+            for node in self.nodes
+            if config.node_budget_w
+        }
 
         # The most that the ceilings and the nodes' budgets leave room for.
         self.room_w = sum(
-            min(float(self.ceiling_w[members].sum()), self.node_budget_w or np.inf)
-            for members in self.nodes.values()
+            min(float(self.ceiling_w[members].sum()), self.node_budgets_w.get(node, np.inf))
+            for node, members in self.nodes.items()
         )
         if config.budget_w:
-            self.budget_w = config.budget_w
+            self.budget_w = config.budget_w + sum(credit_w.values())
         elif config.node_budget_w:
             self.budget_w = self.room_w
         else:
-            self.budget_w = float(np.clip(found_w, self.floor_w, self.ceiling_w).sum())
+            as_found_w = float(np.clip(found_w, self.floor_w, self.ceiling_w).sum())
+            self.budget_w = as_found_w + sum(credit_w.values())
 
     def fit(self, caps_w: Floats) -> Floats:
         """The caps within every bound. A budget that is exceeded takes equally from its GPUs."""
         fitted_w = np.clip(caps_w, self.floor_w, self.ceiling_w)
-        if self.node_budget_w:
-            for members in self.nodes.values():
-                fitted_w[members] = _shed(
-                    fitted_w[members], self.floor_w[members], self.node_budget_w
-                )
+        for node, budget_w in self.node_budgets_w.items():
+            members = self.nodes[node]
+            fitted_w[members] = _shed(fitted_w[members], self.floor_w[members], budget_w)
         return _shed(fitted_w, self.floor_w, self.budget_w)
+
+    def _check_credit(self, credit_w: Mapping[str, float]) -> None:
+        for node, watts in credit_w.items():
+            if node not in self.nodes:
+                raise ConfigError(f"node {node!r} has a credit, and none of the job's GPUs")
+            if not 0 <= watts < np.inf:
+                raise ConfigError(f"node {node!r} has a credit of {watts} W; it must be 0 or more")
 
     def _check_ranges(self, config: Config, gpus: Sequence[Gpu]) -> None:
         for gpu, floor_w, ceiling_w in zip(gpus, self.floor_w, self.ceiling_w, strict=True):

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -31,7 +31,7 @@ class Controller:
         self._gpus = tuple(gpus)
         self._caps_w: Floats = np.array([gpu.cap_w for gpu in gpus], dtype=float)
         self._policy = LitSilicon(config)
-        self._bind(config)
+        self._bind(config, {})
 
     @property
     def caps_w(self) -> Floats:
@@ -46,7 +46,16 @@ class Controller:
         for key in bounds:
             if key not in _BOUND_KEYS:
                 raise ConfigError(f"{key!r} is not a bound; those are {', '.join(_BOUND_KEYS)}")
-        self._bind(with_changes(self._config, **bounds))
+        self._bind(with_changes(self._config, **bounds), self._credit_w)
+
+    def set_credit(self, credit_w: Mapping[str, float]) -> None:
+        """In `cpu-slosh`, say how many watts each node's CPUs lend. A node left out lends none.
+
+        They come on top of the node's budget and the job's. `caps_w` fits a smaller credit at once.
+        """
+        if self._config.mode != "cpu-slosh":
+            raise ConfigError(f"only cpu-slosh takes a credit, and the mode is {self._config.mode}")
+        self._bind(self._config, dict(credit_w))
 
     def observe(self, sample: Sample) -> Decision | None:
         """Take one step's sample. Returns a decision if the caps wanted have changed.
@@ -66,9 +75,9 @@ class Controller:
         self._caps_w = caps_w
         return Decision(step=sample.step, caps_w=self.caps_w, reason=reason)
 
-    def _bind(self, config: Config) -> None:
-        self._bounds = Bounds(config, self._gpus)
-        self._config = config
+    def _bind(self, config: Config, credit_w: Mapping[str, float]) -> None:
+        self._bounds = Bounds(config, self._gpus, credit_w)
+        self._config, self._credit_w = config, credit_w
         if config.mode != "observe":
             self._caps_w = self._bounds.fit(self._caps_w)
 
@@ -81,6 +90,8 @@ class Controller:
             values = getattr(sample, field)
             if values is not None and np.shape(values) != (count,):
                 raise ValueError(f"{field} has shape {np.shape(values)}; expected ({count},)")
+        if sample.throttle is not None and len(sample.throttle) != count:
+            raise ValueError(f"throttle has {len(sample.throttle)} entries; expected {count}")
         return marks_s
 
     def _reason(self, lead_s: Floats, change_w: Floats) -> str:

@@ -43,11 +43,9 @@ class LitSilicon:
             moved_w += lateness * (most_s / self._seen_s) * self._config.max_inc_w
 
         moved_w -= _share_of_excess_w(moved_w, bounds.budget_w)
-        if bounds.node_budget_w:
-            for members in bounds.nodes.values():
-                moved_w[members] -= max(
-                    0, _share_of_excess_w(moved_w[members], bounds.node_budget_w)
-                )
+        for node, budget_w in bounds.node_budgets_w.items():
+            members = bounds.nodes[node]
+            moved_w[members] -= max(0, _share_of_excess_w(moved_w[members], budget_w))
         moved_w -= max(0.0, float((moved_w - bounds.ceiling_w).max()))
         return bounds.fit(moved_w)
 

@@ -1,12 +1,16 @@
 """What a controller is given, and what it answers."""
 
 import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Floats = NDArray[np.float64]
+# What holds a GPU's clock down: its cap, its temperature, or its board or chassis.
+Throttle = Literal["power", "thermal", "external"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +38,8 @@ class Sample:
     `step` counts from the start of the training loop. `marks_s` is `[gpu, mark]`: when each GPU
     arrived at each mark, counted from the end of the previous step's last collective, and NaN
     where missing. The other arrays are `[gpu]`. `cap_w` holds the caps in force during the step,
-    which can lag what was asked for.
+    which can lag what was asked for. `throttle` holds each GPU's throttle reasons, or None if
+    they are not known.
     """
 
     step: int
@@ -44,6 +49,7 @@ class Sample:
     power_w: ArrayLike | None = None
     clock_mhz: ArrayLike | None = None
     temp_c: ArrayLike | None = None
+    throttle: Sequence[Collection[Throttle] | None] | None = None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
