@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 Mode = Literal["observe", "gpu-red", "gpu-realloc", "cpu-slosh"]
 Aggregate = Literal["sum", "max", "last"]
 _Watts = Annotated[float, Field(gt=0)]
+_PAPERS_KNOBS = {"sample_every", "window", "max_inc_w", "aggregate"}
 
 
 class ConfigError(ValueError):
@@ -25,7 +26,7 @@ class Config(BaseModel):
 
     mode: Mode = "observe"
     name: Annotated[str, Field(min_length=1)] | None = None
-    policy: Literal["lit-silicon"] = "lit-silicon"
+    policy: Literal["adaptive", "lit-silicon"] = "adaptive"
     budget_w: _Watts | None = None
     node_budget_w: _Watts | None = None
     min_cap_w: _Watts | None = None
@@ -45,6 +46,11 @@ class Config(BaseModel):
             super().__init__(**settings)
         except ValidationError as error:
             raise ConfigError("; ".join(map(_explain, error.errors()))) from None
+        if self.policy != "lit-silicon" and (knobs := self.model_fields_set & _PAPERS_KNOBS):
+            raise ConfigError(
+                f"{min(knobs)} is a knob of the paper's rule, and the policy is {self.policy}; "
+                "remove it, or set policy to lit-silicon"
+            )
         if self.min_cap_w and self.max_cap_w and self.min_cap_w > self.max_cap_w:
             raise ConfigError(
                 f"min_cap_w={self.min_cap_w:g} is above max_cap_w={self.max_cap_w:g}; "

@@ -13,13 +13,13 @@ from raypower.cluster import actors
 from raypower.cluster.coordinator import start_coordinator
 from raypower.cluster.messages import Batch, Receipt
 from raypower.cluster.node import Node
+from raypower.control.ledger import HEARTBEAT_S
 from raypower.keeper.client import KeeperError, ask
 from raypower.keeper.folder import node_folder
 from raypower.keeper.messages import Report, Request
 
 log = logging.getLogger(__name__)
 
-_HEARTBEAT_S = 2.0
 _STARTING_HEARTBEAT_S = 0.25
 # An idle actor keeps the autoscaler from removing its node.
 _IDLE_EXIT_S = 30.0
@@ -54,7 +54,7 @@ class NodeAgent:
                     log.warning("raypower: a heartbeat failed, so caps stay as they are: %s", error)
                 failing = True
             self._node.urgent.wait(
-                _STARTING_HEARTBEAT_S if self._node.is_starting else _HEARTBEAT_S
+                _STARTING_HEARTBEAT_S if self._node.is_starting else HEARTBEAT_S
             )
         actors.exit_for_good()
 

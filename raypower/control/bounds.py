@@ -1,21 +1,47 @@
 """What a job's caps may be: a floor and a ceiling for each GPU, and budgets for their sums."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from raypower.config import Config, ConfigError
 from raypower.control.values import Floats, Gpu
+
+_HALVINGS = 18
+
+
+class Limit(NamedTuple):
+    """A budget for some GPUs, by their places in the job. Two limits nest, or share no GPU."""
+
+    gpus: Sequence[int]
+    limit_w: float
+
+
+class _Level(NamedTuple):
+    """Limits that share no GPU. The last group has no limit, and takes the GPUs left over."""
+
+    group: NDArray[np.intp]
+    limit_w: Floats
+
+    def sums_w(self, caps_w: Floats) -> Floats:
+        return np.asarray(np.bincount(self.group, caps_w, len(self.limit_w)), dtype=float)
 
 
 class Bounds:
     """Bounds that some caps can meet. Settings that none can meet raise `ConfigError`.
 
     `credit_w` has, by node, the watts that its CPUs lend on top of its budget and the job's.
+    `limits` are further budgets, such as the job's shares of its racks'.
     """
 
     def __init__(
-        self, config: Config, gpus: Sequence[Gpu], credit_w: Mapping[str, float] | None = None
+        self,
+        config: Config,
+        gpus: Sequence[Gpu],
+        credit_w: Mapping[str, float] | None = None,
+        limits: Sequence[Limit] = (),
     ) -> None:
         found_w = np.array([gpu.cap_w for gpu in gpus], dtype=float)
         self.floor_w: Floats = np.maximum([gpu.min_w for gpu in gpus], config.min_cap_w or 0.0)
@@ -54,13 +80,39 @@ class Bounds:
             as_found_w = float(np.clip(found_w, self.floor_w, self.ceiling_w).sum())
             self.budget_w = as_found_w + sum(credit_w.values())
 
+        own = [Limit(self.nodes[node], limit_w) for node, limit_w in self.node_budgets_w.items()]
+        # Innermost first.
+        self._limits = sorted(
+            [*own, *limits, Limit(range(len(gpus)), self.budget_w)], key=lambda x: len(x.gpus)
+        )
+        self._levels = _levels(self._limits, len(gpus))
+
     def fit(self, caps_w: Floats) -> Floats:
         """The caps within every bound. A budget that is exceeded takes equally from its GPUs."""
         fitted_w = np.clip(caps_w, self.floor_w, self.ceiling_w)
-        for node, budget_w in self.node_budgets_w.items():
-            members = self.nodes[node]
-            fitted_w[members] = _shed(fitted_w[members], self.floor_w[members], budget_w)
-        return _shed(fitted_w, self.floor_w, self.budget_w)
+        for gpus, limit_w in self._limits:
+            members = np.asarray(gpus)
+            fitted_w[members] = _shed(fitted_w[members], self.floor_w[members], limit_w)
+        return fitted_w
+
+    def fill(self, caps_at_w: Callable[[Floats], Floats], best: float, worst: float) -> Floats:
+        """The caps for the best pace that each GPU's budgets allow.
+
+        `caps_at_w` gives the caps that a pace for each GPU would take, which fall as it rises.
+        The GPUs that one budget holds back get the same pace. Caps that fit no budget even at the
+        `worst` pace are left for `fit`.
+        """
+        pace = np.full(len(self.floor_w), best)
+        for level in self._levels:
+            if (level.sums_w(caps_at_w(pace)) <= level.limit_w).all():
+                continue
+            low, high = np.full((2, len(level.limit_w)), [[best], [worst]])
+            for _ in range(_HALVINGS):
+                middle = (low + high) / 2
+                fits = level.sums_w(caps_at_w(np.maximum(pace, middle[level.group]))) <= level.limit_w
+                low, high = np.where(fits, low, middle), np.where(fits, middle, high)
+            pace = np.maximum(pace, np.where(low == best, best, high)[level.group])
+        return caps_at_w(pace)
 
     def _check_credit(self, credit_w: Mapping[str, float]) -> None:
         for node, watts in credit_w.items():
@@ -87,6 +139,23 @@ class Bounds:
                 f"GPU {gpu.id} was found at {ceiling_w:g} W, below its {floor_w:g} W floor, "
                 "and gpu-red raises no cap"
             )
+
+
+def _levels(limits: Sequence[Limit], count: int) -> list[_Level]:
+    """Puts each limit one level above the highest of those inside it."""
+    depth = np.zeros(count, dtype=int)
+    by_depth: dict[int, list[Limit]] = {}
+    for limit in limits:
+        members = np.asarray(limit.gpus)
+        depth[members] = own = int(depth[members].max()) + 1
+        by_depth.setdefault(own, []).append(limit)
+    levels = []
+    for _, peers in sorted(by_depth.items()):
+        group = np.full(count, len(peers))
+        for number, limit in enumerate(peers):
+            group[np.asarray(limit.gpus)] = number
+        levels.append(_Level(group, np.array([*(limit.limit_w for limit in peers), np.inf])))
+    return levels
 
 
 def _check_budget(key: str, budget_w: float | None, floor_w: Floats) -> None:

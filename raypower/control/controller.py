@@ -1,14 +1,15 @@
 """One job's controller."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from raypower.config import Config, ConfigError, with_changes
+from raypower.control.adaptive import Adaptive
+from raypower.control.baseline import Baseline
 from raypower.control.bounds import Bounds
-from raypower.control.lead import leads_s
+from raypower.control.lateness import read
 from raypower.control.lit_silicon import LitSilicon
 from raypower.control.values import Decision, Floats, Gpu, Sample
 
@@ -29,14 +30,20 @@ class Controller:
         if times > 1:
             raise ValueError(f"{times} GPUs have the id {commonest!r}; each needs its own")
         self._gpus = tuple(gpus)
-        self._caps_w: Floats = np.array([gpu.cap_w for gpu in gpus], dtype=float)
-        self._policy = LitSilicon(config)
+        self._found_w: Floats = np.array([gpu.cap_w for gpu in gpus], dtype=float)
+        self._tuned_w = self._found_w
+        self._baseline = Baseline(self._found_w)
+        self._policy = (
+            Adaptive(config, self._gpus, self._baseline)
+            if config.policy == "adaptive"
+            else LitSilicon(config, self._gpus)
+        )
         self._bind(config, {})
 
     @property
     def caps_w(self) -> Floats:
         """The caps wanted now, in the order of the GPUs."""
-        return self._caps_w.copy()
+        return (self._baseline.caps_w if self._baseline.is_wanted else self._tuned_w).copy()
 
     def set_bounds(self, **bounds: float | None) -> None:
         """Change any of `budget_w`, `node_budget_w`, `min_cap_w` and `max_cap_w`.
@@ -62,24 +69,26 @@ class Controller:
 
         A sample with unusable values is passed over. One of the wrong shape raises `ValueError`.
         """
-        lead_s = leads_s(self._checked_marks_s(sample), self._config.aggregate)
-        if self._config.mode == "observe" or lead_s is None or not 0 < sample.step_s < math.inf:
+        reading = read(sample, self._checked_marks_s(sample))
+        if self._config.mode == "observe" or reading is None:
             return None
-        mean_s = self._policy.collect(sample.step, lead_s)
-        if mean_s is None:
+        before_w = self.caps_w
+        phase = self._baseline.see(reading.cap_w, self._tuned_w)
+        reason = "back to the tuned caps, after the baseline"
+        if move := self._policy.observe(reading, phase, self._tuned_w, self._bounds):
+            self._tuned_w, reason = move
+        if self._baseline.is_wanted:
+            reason = self._baseline.reason
+        if np.abs(self.caps_w - before_w).max() <= 1e-6:
             return None
-        caps_w = self._policy.move(self._caps_w, mean_s, self._bounds)
-        if np.allclose(caps_w, self._caps_w, rtol=0, atol=1e-6):
-            return None
-        reason = self._reason(mean_s, caps_w - self._caps_w)
-        self._caps_w = caps_w
         return Decision(step=sample.step, caps_w=self.caps_w, reason=reason)
 
     def _bind(self, config: Config, credit_w: Mapping[str, float]) -> None:
         self._bounds = Bounds(config, self._gpus, credit_w)
         self._config, self._credit_w = config, credit_w
         if config.mode != "observe":
-            self._caps_w = self._bounds.fit(self._caps_w)
+            self._tuned_w = self._bounds.fit(self._tuned_w)
+            self._baseline.caps_w = self._bounds.fit(self._found_w)
 
     def _checked_marks_s(self, sample: Sample) -> Floats:
         count = len(self._gpus)
@@ -93,12 +102,3 @@ class Controller:
         if sample.throttle is not None and len(sample.throttle) != count:
             raise ValueError(f"throttle has {len(sample.throttle)} entries; expected {count}")
         return marks_s
-
-    def _reason(self, lead_s: Floats, change_w: Floats) -> str:
-        last, first = int(lead_s.argmin()), int(lead_s.argmax())
-        if last == first:
-            return f"leads are equal, and {change_w.sum():.0f} W of the budget were unspent"
-        return (
-            f"{self._gpus[last].id} is last ({change_w[last]:+.1f} W); {self._gpus[first].id} "
-            f"leads it by {(lead_s[first] - lead_s[last]) * 1e3:.1f} ms ({change_w[first]:+.1f} W)"
-        )

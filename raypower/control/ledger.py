@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+HEARTBEAT_S = 2.0
+
 _ROUNDING_W = 1e-6
 
 

@@ -1,12 +1,16 @@
 """The rule of "Lit Silicon" (Kurzynski, Aga, Wu; arXiv 2511.09861), over all of a job's GPUs."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from raypower.config import Config
+from raypower.control.baseline import Phase
 from raypower.control.bounds import Bounds
-from raypower.control.values import Floats
+from raypower.control.lateness import Reading
+from raypower.control.lead import leads_s
+from raypower.control.values import Floats, Gpu, Move
 
 
 class LitSilicon:
@@ -15,13 +19,23 @@ class LitSilicon:
     Unlike the published rule, it accepts equal leads and keeps to a floor.
     """
 
-    def __init__(self, config: Config) -> None:
-        self._config = config
+    def __init__(self, config: Config, gpus: Sequence[Gpu]) -> None:
+        self._config, self._gpus = config, gpus
         self._due_step = config.warmup_steps
         self._window_s: list[Floats] = []
         self._seen_s = 0.0
 
-    def collect(self, step: int, lead_s: Floats) -> Floats | None:
+    def observe(self, reading: Reading, phase: Phase, caps_w: Floats, bounds: Bounds) -> Move | None:
+        lead_s = leads_s(np.asarray(reading.sample.marks_s, dtype=float), self._config.aggregate)
+        if lead_s is None or phase != Phase.TUNED:
+            return None
+        mean_s = self._collect(reading.step, lead_s)
+        if mean_s is None:
+            return None
+        moved_w = self._move(caps_w, mean_s, bounds)
+        return Move(moved_w, self._reason(mean_s, moved_w - caps_w))
+
+    def _collect(self, step: int, lead_s: Floats) -> Floats | None:
         """Take the sample if one is due. Returns the mean leads when that completes a window."""
         if step < self._due_step:
             return None
@@ -33,7 +47,7 @@ class LitSilicon:
         self._window_s = []
         return mean_s
 
-    def move(self, caps_w: Floats, lead_s: Floats, bounds: Bounds) -> Floats:
+    def _move(self, caps_w: Floats, lead_s: Floats, bounds: Bounds) -> Floats:
         """The caps that follow `caps_w`, given one window's leads."""
         least_s, most_s = float(lead_s.min()), float(lead_s.max())
         self._seen_s = max(self._seen_s, most_s)
@@ -48,6 +62,15 @@ class LitSilicon:
             moved_w[members] -= max(0, _share_of_excess_w(moved_w[members], budget_w))
         moved_w -= max(0.0, float((moved_w - bounds.ceiling_w).max()))
         return bounds.fit(moved_w)
+
+    def _reason(self, lead_s: Floats, change_w: Floats) -> str:
+        last, first = int(lead_s.argmin()), int(lead_s.argmax())
+        if last == first:
+            return f"leads are equal, and {change_w.sum():.0f} W of the budget were unspent"
+        return (
+            f"{self._gpus[last].id} is last ({change_w[last]:+.1f} W); {self._gpus[first].id} "
+            f"leads it by {(lead_s[first] - lead_s[last]) * 1e3:.1f} ms ({change_w[first]:+.1f} W)"
+        )
 
 
 def _share_of_excess_w(caps_w: Floats, budget_w: float) -> int:

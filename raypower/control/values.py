@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -57,5 +57,12 @@ class Decision:
     """The caps wanted from `step` on, in the order of the controller's GPUs, and why."""
 
     step: int
+    caps_w: Floats
+    reason: str
+
+
+class Move(NamedTuple):
+    """A policy's new caps, and why."""
+
     caps_w: Floats
     reason: str

@@ -1,50 +1,95 @@
 """A synchronous job on modelled GPUs, on a virtual clock."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from raypower.control.values import Floats, Gpu, Sample
-from raypower.sim.gpu import MAX_CAP_W, MIN_CAP_W, WAITING_W, GpuModel
+from raypower.control.values import Floats, Gpu, Sample, Throttle
+from raypower.sim import timeline
+from raypower.sim.fleet import Fleet, Running
+from raypower.sim.scenario import Event, Scenario
 
-_WORK_S = 0.5
-_COLLECTIVE_S = 0.01
-_MARK_SHARES = np.linspace(0, 1, 8)
+_HOST_SHARE, _HOST_JITTER = 0.003, 0.1
+_MARK_NOISE_S = 0.0002
+_POWER_NOISE, _CLOCK_NOISE, _TEMP_NOISE_C = 0.01, 0.004, 0.5
+_THROTTLES: tuple[tuple[Throttle, ...], ...] = ((), ("power",), ("thermal",))
+
+
+@dataclass(frozen=True, eq=False)
+class Truth:
+    """What a step really was, with no sensor's noise. `wait_s` is each GPU's, at collectives."""
+
+    step_s: float
+    power_w: Floats
+    clock_mhz: Floats
+    wait_s: Floats
 
 
 class SimulatedCluster:
-    """Every GPU does the same work in a step, then waits for the last. Seeded, so repeatable."""
+    """Seeded: whatever the caps, a seed gives the same GPUs, and the same noise in each step."""
 
-    def __init__(
-        self, nodes: int, gpus_per_node: int, *, jitter: float = 0.0, seed: int = 0
-    ) -> None:
-        places = [(node, slot) for node in range(nodes) for slot in range(gpus_per_node)]
+    def __init__(self, scenario: Scenario) -> None:
+        self.scenario = scenario
+        part = scenario.part
+        self._random = np.random.default_rng(scenario.seed)
+        self.fleet = Fleet(scenario, self._random)
+        found_w = scenario.found_w or part.max_w
         self.gpus = [
-            Gpu(id=f"n{n}g{s}", node=f"n{n}", min_w=MIN_CAP_W, max_w=MAX_CAP_W, cap_w=MAX_CAP_W)
-            for n, s in places
+            Gpu(id=f"g{i}", node=f"n{node}", min_w=part.min_w, max_w=part.max_w, cap_w=found_w)
+            for i, node in enumerate(self.fleet.node)
         ]
-        self._models = [GpuModel.at(node, slot) for node, slot in places]
-        self._temps_c = [model.inlet_c for model in self._models]
-        self._jitter = jitter
-        self._random = np.random.default_rng(seed)
-        self._step = 0
+        self.work_s = self._uneven_work_s(scenario.step_s)
+        self._temp_c: Floats | None = None
+        self.steps = 0
 
-    def step(self, caps_w: Floats) -> Sample:
+    def step(self, caps_w: Floats) -> tuple[Sample, Truth]:
         """Run one step under these caps."""
-        states = list(zip(self._models, caps_w, self._temps_c, strict=True))
-        compute_s = np.array([model.compute_s(_WORK_S, cap, temp) for model, cap, temp in states])
-        compute_s *= self._random.lognormal(0, self._jitter, len(states))
-        step_s = float(compute_s.max()) + _COLLECTIVE_S
-        power_w = WAITING_W + (caps_w - WAITING_W) * compute_s / step_s
-        self._temps_c = [
-            model.temp_after_c(temp_c, draw_w, step_s)
-            for (model, _, temp_c), draw_w in zip(states, power_w, strict=True)
-        ]
-        self._step += 1
-        return Sample(
-            step=self._step,
+        scenario, count = self.scenario, len(self.gpus)
+        if self._temp_c is None:
+            # A job starts on GPUs that are still warming.
+            self._temp_c = self.fleet.settled(caps_w)[1] - 10
+        noise = self._random.standard_normal((5, count))
+        start_s = _HOST_SHARE * scenario.step_s * np.exp(_HOST_JITTER * noise[0])
+        for event in scenario.events:
+            if event.is_on(self.steps):
+                self._befall(event, start_s)
+        running = self.fleet.run(caps_w, self._temp_c)
+        line, power_w = self.lay_out(running, start_s, noise[1])
+        step_s = float(line.step_s)
+        self._temp_c = self.fleet.temp_after_c(self._temp_c, power_w, step_s)
+        blur_s = _MARK_NOISE_S * self._random.standard_normal(line.marks_s.shape)
+        sample = Sample(
+            step=self.steps,
             step_s=step_s,
-            marks_s=np.outer(compute_s, _MARK_SHARES),
+            marks_s=np.abs(line.marks_s + blur_s),
             cap_w=caps_w.copy(),
-            power_w=power_w,
-            clock_mhz=np.array([model.clock_mhz(cap, temp) for model, cap, temp in states]),
-            temp_c=np.array(self._temps_c),
+            power_w=power_w * (1 + _POWER_NOISE * noise[2]),
+            clock_mhz=running.clock_mhz * (1 + _CLOCK_NOISE * noise[3]),
+            temp_c=self._temp_c + _TEMP_NOISE_C * noise[4],
+            throttle=[_THROTTLES[kind] for kind in (running.capped + 2 * running.hot).tolist()],
         )
+        self.steps += 1
+        return sample, Truth(step_s, power_w, running.clock_mhz, step_s - start_s - line.busy_s)
+
+    def lay_out(
+        self, running: Running, start_s: Floats, noise: Floats
+    ) -> tuple[timeline.Timeline, Floats]:
+        """The timeline and mean draws of a step, or of one for each row of `noise`."""
+        scenario = self.scenario
+        compute_s = self.work_s / running.speed * np.exp(scenario.jitter * noise)
+        lay = timeline.ddp if scenario.parallel == "ddp" else timeline.fsdp
+        line = lay(np.broadcast_to(start_s, compute_s.shape), compute_s, scenario.step_s)
+        waiting_w = np.minimum(self.fleet.waiting_w, running.draw_w)
+        return line, waiting_w + (running.draw_w - waiting_w) * line.busy_s / line.step_s[..., None]
+
+    def _befall(self, event: Event, start_s: Floats) -> None:
+        if event.kind in ("checkpoint", "slow-loader"):
+            start_s[event.gpu] += event.size * self.scenario.step_s
+        elif self.steps == event.step and event.kind == "fan-failure":
+            self.fleet.heating_c_per_w[event.gpu] /= 1 - event.size
+        elif self.steps == event.step:
+            self.work_s = self._uneven_work_s(self.scenario.step_s * (1 + event.size))
+
+    def _uneven_work_s(self, step_s: float) -> Floats:
+        unevenness = self.scenario.uneven * self._random.standard_normal(len(self.gpus))
+        return np.asarray(0.95 * step_s * np.exp(unevenness))

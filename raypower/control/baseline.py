@@ -1,0 +1,69 @@
+"""Blocks of steps at the untuned caps, against which the tuned ones are judged."""
+
+from enum import Enum
+
+import numpy as np
+
+from raypower.control.values import Floats
+
+# Caps that have not arrived after this many steps are not coming.
+_PATIENCE_STEPS = 60
+
+
+class Phase(Enum):
+    """Which caps a step ran under."""
+
+    TUNED = "tuned"
+    BASELINE = "baseline"
+    BETWEEN = "between"
+
+
+class Baseline:
+    """Whoever needs baseline steps asks here, and everyone is told which steps those were.
+
+    Steps are told apart by the caps in force, so it does not matter how late caps land.
+    """
+
+    def __init__(self, caps_w: Floats) -> None:
+        self.caps_w = caps_w
+        self.reason = ""
+        self._wanted_steps = 0
+        self._returning = False
+        self._waited_steps = 0
+        self._left_w = caps_w
+
+    @property
+    def is_wanted(self) -> bool:
+        return self._wanted_steps > 0
+
+    def ask(self, steps: int, reason: str) -> None:
+        if not self.is_wanted:
+            self.reason, self._waited_steps = reason, 0
+        self._wanted_steps = max(self._wanted_steps, steps)
+
+    def see(self, in_force_w: Floats, tuned_w: Floats) -> Phase:
+        """Count one step, which ran under `in_force_w`."""
+        if not (self.is_wanted or self._returning):
+            self._left_w = tuned_w
+            return Phase.TUNED
+        self._waited_steps += 1
+        if not self.is_wanted and _has_arrived(in_force_w, self.caps_w, tuned_w):
+            self._returning = False
+            return Phase.TUNED
+        if _has_arrived(in_force_w, self._left_w, self.caps_w):
+            if self.is_wanted:
+                self._wanted_steps -= 1
+                self._returning, self._waited_steps = True, 0
+            phase = Phase.BASELINE
+        else:
+            phase = Phase.BETWEEN
+        if self._waited_steps > _PATIENCE_STEPS:
+            self._returning, self._wanted_steps, self._waited_steps = self.is_wanted, 0, 0
+        return phase
+
+
+def _has_arrived(in_force_w: Floats, from_w: Floats, to_w: Floats) -> bool:
+    """Whether all but a twentieth of the way is done. Devices round, some to several watts."""
+    way_w = np.abs(to_w - from_w)
+    left_w = np.maximum(np.abs(to_w - in_force_w) - np.minimum(way_w / 2, 0.008 * to_w), 0.0)
+    return bool(np.minimum(left_w, way_w).sum() <= 0.05 * way_w.sum())

@@ -1,0 +1,113 @@
+"""Learns how much slower the steps are than they would be at the baseline's caps."""
+
+import math
+
+import numpy as np
+
+_BASE, _SLOWDOWN, _ELASTICITY = range(3)
+_FIRST_ELASTICITY, _FIRST_ELASTICITY_DOUBT = 0.6, 0.3
+_ELASTICITY_RANGE = (0.1, 1.5)
+# How far a move's effect may be from the prediction, as a share of it.
+_OWN_ANSWER = 0.25
+# Standard deviations of what one step may change unseen, in ln(time).
+_BASE_DRIFT, _SLOWDOWN_DRIFT = 4e-5, 1e-5
+_OUTLIER = 4.0
+_LEAST_NOISE = 1e-4
+_DECAYS = np.array([0.7, 0.97])
+_CHANGED = 4.6
+
+
+class Slowdown:
+    """A Kalman filter on ln(step time): the baseline's, the slowdown, and the elasticity.
+
+    A step at the baseline's caps shows the first, and any other the sum of the first two. So
+    drift is not taken for slowdown, and every baseline step ever run counts.
+    """
+
+    def __init__(self) -> None:
+        self._state = np.array([0.0, 0.0, _FIRST_ELASTICITY])
+        self._doubt = np.diag([100.0, 0.0, _FIRST_ELASTICITY_DOUBT**2])
+        self.noise = _LEAST_NOISE**2
+        self._runs = np.zeros(len(_DECAYS))
+        self._previous: tuple[float, bool] | None = None
+        self._noise_steps = 0
+
+    @property
+    def slowdown(self) -> float:
+        return float(self._state[_SLOWDOWN])
+
+    @property
+    def error(self) -> float:
+        """The standard error of `slowdown`."""
+        return math.sqrt(max(0.0, self._doubt[_SLOWDOWN, _SLOWDOWN]))
+
+    @property
+    def elasticity(self) -> float:
+        """By how much ln(step time) falls when the last GPU's ln(cap) rises."""
+        return float(self._state[_ELASTICITY])
+
+    def is_outlier(self, step_s: float, at_baseline: bool) -> bool:
+        miss, variance = self._miss(math.log(step_s), at_baseline)
+        return self._noise_steps >= 4 and abs(miss) > max(0.01, 6 * math.sqrt(variance))
+
+    def restart(self) -> None:
+        """The caps in force are the baseline's, so there is no slowdown."""
+        self._state[_SLOWDOWN] = self._doubt[_SLOWDOWN, :] = self._doubt[:, _SLOWDOWN] = 0.0
+
+    def lose_track(self, by: float, *, of_slowdown: bool) -> None:
+        """The steps have changed by about this share. The caps may be to blame, or the job."""
+        self._doubt[_BASE, _BASE] += by**2
+        self._doubt[_SLOWDOWN, _SLOWDOWN] += by**2 * of_slowdown
+        self._runs[:] = 0.0
+        self._previous = None
+
+    def move(self, cut: float, unsure: float) -> None:
+        """Follow a move that is worth a `cut` in the last GPU's ln(cap), give or take `unsure`."""
+        effect = np.eye(3)
+        effect[_SLOWDOWN, _ELASTICITY] = cut
+        self._doubt[_ELASTICITY, _ELASTICITY] += (self.elasticity * min(0.3, 3 * abs(cut))) ** 2
+        self._state = effect @ self._state
+        self._doubt = effect @ self._doubt @ effect.T
+        self._doubt[_SLOWDOWN, _SLOWDOWN] += self.elasticity**2 * (
+            (_OWN_ANSWER * cut) ** 2 + unsure**2
+        )
+        self._previous = None
+
+    def learn(self, step_s: float, at_baseline: bool, *, tuned: bool) -> bool:
+        """Take one step. Returns whether the steps have plainly changed by themselves."""
+        time = math.log(step_s)
+        self._learn_noise(time, at_baseline)
+        if self._noise_steps < 4:
+            return False
+        self._doubt[_BASE, _BASE] += _BASE_DRIFT**2
+        self._doubt[_SLOWDOWN, _SLOWDOWN] += _SLOWDOWN_DRIFT**2 * tuned
+        miss, variance = self._miss(time, at_baseline)
+        size = min(max(miss / math.sqrt(variance), -_OUTLIER), _OUTLIER)
+        self._runs = _DECAYS * self._runs + size
+        changed = bool((np.abs(self._runs) * np.sqrt(1 - _DECAYS**2) > _CHANGED).any())
+        if changed:
+            self.lose_track(math.sqrt(miss**2 + self.noise), of_slowdown=tuned)
+            miss, variance = self._miss(time, at_baseline)
+        seen = np.array([1.0, not at_baseline, 0.0])
+        gain = self._doubt @ seen / variance
+        limit = _OUTLIER * math.sqrt(variance)
+        self._state = self._state + gain * min(max(miss, -limit), limit)
+        self._doubt = self._doubt - np.outer(gain, gain) * variance
+        self._state[_ELASTICITY] = min(max(self.elasticity, _ELASTICITY_RANGE[0]), _ELASTICITY_RANGE[1])
+        return changed
+
+    def _miss(self, time: float, at_baseline: bool) -> tuple[float, float]:
+        shown = 1 if at_baseline else 2
+        variance = float(self._doubt[:shown, :shown].sum())
+        return time - float(self._state[:shown].sum()), max(0.0, variance) + self.noise
+
+    def _learn_noise(self, time: float, at_baseline: bool) -> None:
+        previous, self._previous = self._previous, (time, at_baseline)
+        if previous is None or previous[1] != at_baseline:
+            return
+        square = (time - previous[0]) ** 2 / 2
+        if self._noise_steps >= 4:
+            square = min(square, _OUTLIER**2 * self.noise)
+        self._noise_steps += 1
+        share = max(1 / self._noise_steps, 0.02)
+        self.noise = max(_LEAST_NOISE**2, self.noise + share * (square - self.noise))

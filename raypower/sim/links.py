@@ -1,0 +1,90 @@
+"""The way from a simulated job to its controller and back, on which samples and caps are late."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from raypower.control.ledger import HEARTBEAT_S, Budget, GrantId, Ledger, Seat
+from raypower.control.values import Decision, Floats, Gpu, Sample
+
+_SENDER_S = 0.5
+
+
+class Tuner(Protocol):
+    """A `Controller`, or a peer that is compared with it."""
+
+    @property
+    def caps_w(self) -> Floats: ...
+
+    def observe(self, sample: Sample) -> Decision | None: ...
+
+
+class FixedDelay:
+    """Every sample arrives at once, and all caps land together, some steps late."""
+
+    def __init__(self, tuner: Tuner, steps: int) -> None:
+        self._tuner = tuner
+        self._queue = deque([tuner.caps_w] * (steps + 1), maxlen=steps + 1)
+
+    @property
+    def caps_w(self) -> Floats:
+        return self._queue[0]
+
+    def carry(self, sample: Sample) -> list[Decision]:
+        decision = self._tuner.observe(sample)
+        self._queue.append(self._tuner.caps_w)
+        return [decision] if decision else []
+
+
+class Heartbeats:
+    """Each node beats at its own moment. Raises wait for cuts, in the real ledger's order."""
+
+    def __init__(self, tuner: Tuner, gpus: Sequence[Gpu], budget_w: float | None) -> None:
+        self._tuner = tuner
+        self.caps_w = tuner.caps_w
+        self._nodes: dict[str, dict[Seat, int]] = {}
+        for index, gpu in enumerate(gpus):
+            self._nodes.setdefault(gpu.node, {})[Seat("job", gpu.id)] = index
+        self._ledger = Ledger(epoch=1)
+        self._ledger.open(
+            "job",
+            {n: {s: gpus[i].max_w for s, i in seats.items()} for n, seats in self._nodes.items()},
+            [Budget(budget_w, tuple(Seat("job", gpu.id) for gpu in gpus))] if budget_w else [],
+        )
+        phases_s = np.random.default_rng(0).uniform(0, HEARTBEAT_S, len(self._nodes))
+        self._due = deque(sorted(zip(phases_s.tolist(), self._nodes, strict=True)))
+        self._acknowledged: dict[str, GrantId] = {}
+        self._heard_s = dict.fromkeys(self._nodes, 0.0)
+        self._samples: deque[tuple[float, Sample]] = deque()
+        self._now_s, self._beats = 0.0, 0
+
+    def carry(self, sample: Sample) -> list[Decision]:
+        self._now_s += sample.step_s
+        self._samples.append((self._now_s + _SENDER_S / 2, sample))
+        self.caps_w = self.caps_w.copy()
+        decisions = []
+        while self._due[0][0] <= self._now_s:
+            at_s, node = self._due.popleft()
+            self._due.append((at_s + HEARTBEAT_S, node))
+            self._heard_s[node] = at_s
+            while self._samples and self._samples[0][0] <= min(self._heard_s.values()):
+                decisions.append(self._tuner.observe(self._samples.popleft()[1]))
+            while self._beat(node):
+                pass
+        return [decision for decision in decisions if decision]
+
+    def _beat(self, node: str) -> bool:
+        """Returns whether there was a new grant, after which an agent beats again at once."""
+        seats, wanted_w = self._nodes[node], self._tuner.caps_w
+        self._beats += 1
+        high_w = {seat: float(self.caps_w[index]) for seat, index in seats.items()}
+        self._ledger.hear(node, self._beats, self._acknowledged.get(node), high_w)
+        grant = self._ledger.grant(node, {s: float(wanted_w[i]) for s, i in seats.items()})
+        if grant.id == self._acknowledged.get(node):
+            return False
+        self._acknowledged[node] = grant.id
+        for seat, cap_w in grant.caps_w:
+            self.caps_w[seats[seat]] = cap_w
+        return True

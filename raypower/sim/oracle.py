@@ -1,0 +1,84 @@
+"""The best fixed caps, found by looking inside the model. No controller could know this much."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from raypower.config import Config
+from raypower.control.bounds import Bounds, Limit
+from raypower.control.values import Floats
+from raypower.sim.cluster import SimulatedCluster
+from raypower.sim.scenario import Scenario
+
+_GRID = 48
+_DRAWS = 32_000
+# Under jitter it pays to let a GPU whose speed is dear be last more often.
+_TILTS = (0.0, 0.3, 0.6)
+
+
+def best_caps_w(scenario: Scenario, config: Config, limits: Sequence[Limit] = ()) -> Floats:
+    """For the cluster as it is after all its events: the most speed, or the least energy."""
+    oracle = _Oracle(scenario, config, limits)
+    tilts = _TILTS if scenario.jitter > 0.005 else _TILTS[:1]
+    if config.mode == "gpu-red":
+        return min(map(oracle.thriftiest_w, tilts), key=lambda caps_w: oracle.expect(caps_w)[1])
+    return min(map(oracle.fastest_w, tilts), key=lambda caps_w: oracle.expect(caps_w)[0])
+
+
+class _Oracle:
+    def __init__(self, scenario: Scenario, config: Config, limits: Sequence[Limit]) -> None:
+        self._cluster = cluster = SimulatedCluster(scenario)
+        self._bounds = bounds = Bounds(config, cluster.gpus, limits=limits)
+        self._max_slowdown = config.max_slowdown
+        self._base_w = bounds.fit(np.array([gpu.cap_w for gpu in cluster.gpus], dtype=float))
+        for _ in range(max((event.step + 1 for event in scenario.events), default=0)):
+            cluster.step(self._base_w)
+        count = scenario.gpus
+        self._noise = np.random.default_rng(1).standard_normal((max(60, _DRAWS // count), count))
+        # [gpu, point]
+        self._grid_w = np.geomspace(bounds.floor_w, bounds.ceiling_w, _GRID, axis=1)
+        speeds = np.array([cluster.fleet.settled(caps_w)[0].speed for caps_w in self._grid_w.T])
+        self._log_s = np.log(cluster.work_s / speeds).T
+
+    def expect(self, caps_w: Floats) -> tuple[float, float]:
+        """The mean time and energy of a step."""
+        running, _ = self._cluster.fleet.settled(caps_w)
+        line, power_w = self._cluster.lay_out(running, np.zeros(len(caps_w)), self._noise)
+        return float(line.step_s.mean()), float((line.step_s * power_w.sum(-1)).mean())
+
+    def fastest_w(self, tilt: float) -> Floats:
+        paces = self._paces(tilt)
+        return self._bounds.fill(lambda pace: self._at_w(paces, pace), paces.min(), paces.max())
+
+    def thriftiest_w(self, tilt: float) -> Floats:
+        paces = self._paces(tilt)
+        most_w = self.fastest_w(tilt)
+        allowed_s = self.expect(self._base_w)[0] * (1 + self._max_slowdown)
+
+        def caps_w(pace: float) -> Floats:
+            return np.minimum(most_w, self._at_w(paces, np.full(len(paces), pace)))
+
+        low, high = float(paces.min()), float(paces.max())
+        for _ in range(14):
+            middle = (low + high) / 2
+            fits = self.expect(caps_w(middle))[0] <= allowed_s
+            low, high = (middle, high) if fits else (low, middle)
+        # On a steep curve the least energy comes before the bound does.
+        nearby = (caps_w(low - share * self._max_slowdown) for share in (0, 0.25, 0.5, 0.75))
+        return min(nearby, key=lambda caps_w: self.expect(caps_w)[1])
+
+    def _paces(self, tilt: float) -> Floats:
+        saved = np.maximum(-np.gradient(self._log_s, axis=1), 1e-5)
+        price_w = np.gradient(self._grid_w, axis=1) / saved
+        tilted = self._log_s - tilt * self._cluster.scenario.jitter * np.log(price_w + 1e-9)
+        return np.minimum.accumulate(tilted, axis=1)
+
+    def _at_w(self, paces: Floats, pace: Floats) -> Floats:
+        """Each GPU's lowest cap that gives it `pace`, or as near to it as any cap does."""
+        rows = np.arange(len(paces))
+        pace = np.clip(pace, paces[:, -1], paces[:, 0])
+        after = np.clip((paces > pace[:, None]).sum(axis=1), 1, _GRID - 1)
+        slower, faster = paces[rows, after - 1], paces[rows, after]
+        share = (slower - pace) / np.maximum(slower - faster, 1e-12)
+        low_w, high_w = self._grid_w[rows, after - 1], self._grid_w[rows, after]
+        return np.asarray(low_w + share * (high_w - low_w))

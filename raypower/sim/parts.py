@@ -1,0 +1,88 @@
+"""Kinds of GPU: how a typical chip's speed and draw answer to its cap."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from raypower.control.values import Floats
+
+# A good chip does with its highest cap what a typical one would do with more.
+_SHARES = np.geomspace(0.05, 3, 160)
+
+
+@dataclass(frozen=True, eq=False)
+class Curve:
+    """A table by cap. Speed is 1 at the part's highest cap, and `draw_w` is while computing."""
+
+    cap_w: Floats
+    speed: Floats
+    draw_w: Floats
+
+    @classmethod
+    def fitted(
+        cls, max_w: float, elasticity: float, bend: float, hunger: float, knee: float
+    ) -> "Curve":
+        """Speed has `elasticity` at `max_w`, which grows at lower caps by `bend`.
+
+        Draw follows the cap, and levels off at `hunger` × `max_w` as sharply as `knee` says.
+        """
+        time = np.maximum(1 + elasticity * (_SHARES**-bend - 1) / bend, 0.1)
+        return cls(_SHARES * max_w, 1 / time, max_w * (_SHARES**-knee + hunger**-knee) ** (-1 / knee))
+
+    @classmethod
+    def measured(cls, cap_w: Floats, throughput: Floats, draw_w: Floats) -> "Curve":
+        """Through a sweep's points, in rising order of cap, and straight on past its ends."""
+        wide_w = np.concatenate([[cap_w[0] / 10], cap_w, [cap_w[-1] * 3]])
+
+        def widened(values: Floats) -> Floats:
+            # A dip in a sweep is noise: no GPU is slower for a higher cap.
+            logs = np.maximum.accumulate(np.log(values))
+            slopes = np.diff(logs) / np.diff(np.log(cap_w))
+            ends = logs[0] - slopes[0] * np.log(10), logs[-1] + slopes[-1] * np.log(3)
+            return np.exp(np.concatenate([ends[:1], logs, ends[1:]]))
+
+        speed = widened(throughput)
+        return cls(wide_w, speed / speed[-2], np.minimum(widened(draw_w), wide_w))
+
+    def speed_at(self, cap_w: Floats | float) -> Floats:
+        return self._at(self.speed, cap_w)
+
+    def draw_at_w(self, cap_w: Floats | float) -> Floats:
+        return self._at(self.draw_w, cap_w)
+
+    def elasticity_at(self, cap_w: float) -> float:
+        """d ln(speed) / d ln(cap), over the 5% under `cap_w`."""
+        return float(np.log(self.speed_at(cap_w) / self.speed_at(0.95 * cap_w)) / -np.log(0.95))
+
+    def _at(self, values: Floats, cap_w: Floats | float) -> Floats:
+        return np.asarray(np.exp(np.interp(np.log(cap_w), np.log(self.cap_w), np.log(values))))
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """`spread`: by how much the fastest of a node's 8 typically outruns the slowest."""
+
+    name: str
+    min_w: float
+    max_w: float
+    nominal_mhz: float
+    curve: Curve
+    spread: float
+
+    def with_elasticity(self, elasticity: float) -> "Part":
+        """The same part under a workload of this elasticity at the top, which reaches its cap."""
+        # The sweeps bend most where they are flattest. At 0.9 this is a plain power law.
+        bend = max(elasticity, 3.3 - 2.7 * elasticity)
+        return replace(self, curve=Curve.fitted(self.max_w, elasticity, bend, 2.0, 8))
+
+
+# docs/simulator.md has each one's source, and its error against that.
+PARTS = {
+    part.name: part
+    for part in (
+        Part("h100", 200, 700, 1970, Curve.fitted(700, 0.18, 2.85, 0.97, 11), 0.042),
+        Part("a100", 100, 400, 1410, Curve.fitted(400, 0.38, 2.05, 1.5, 4), 0.042),
+        Part("v100", 100, 250, 1380, Curve.fitted(250, 0.2, 3.05, 1.45, 3), 0.042),
+        Part("mi300x", 400, 750, 1500, Curve.fitted(750, 0.8, 0.8, 2.0, 8), 0.062),
+    )
+}

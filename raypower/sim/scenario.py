@@ -1,0 +1,50 @@
+"""What is simulated: the cluster, the job on it, and what befalls them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from raypower.sim.parts import PARTS, Part
+
+EventKind = Literal["fan-failure", "checkpoint", "slow-loader", "workload-change"]
+
+
+@dataclass(frozen=True)
+class Event:
+    """Lasts from `step` for `steps`, or for good. `gpu` is the one that it strikes.
+
+    `size` is the share of cooling lost, the stall or the loader's delay in steps' worth of time,
+    or the share by which the work grows.
+    """
+
+    kind: EventKind
+    step: int
+    size: float
+    steps: int | None = None
+    gpu: int = 0
+
+    def is_on(self, step: int) -> bool:
+        return self.step <= step and (self.steps is None or step < self.step + self.steps)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scenario:
+    """`uneven` and `jitter` are standard deviations of work: between GPUs, and from step to step.
+
+    `spread` replaces the part's own. With `reach`, the workload draws no more than that share of
+    the highest cap. Caps land `cap_delay_steps` after they are asked for, or with None, when the
+    heartbeats would bring them.
+    """
+
+    part: Part = PARTS["h100"]
+    gpus: int = 8
+    gpus_per_node: int = 8
+    parallel: Literal["ddp", "fsdp"] = "ddp"
+    spread: float | None = None
+    uneven: float = 0.0
+    jitter: float = 0.003
+    reach: float | None = None
+    found_w: float | None = None
+    step_s: float = 0.8
+    cap_delay_steps: int | None = 2
+    events: tuple[Event, ...] = ()
+    seed: int = 0
