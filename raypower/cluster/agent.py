@@ -53,9 +53,7 @@ class NodeAgent:
                 if not failing:
                     log.warning("raypower: a heartbeat failed, so caps stay as they are: %s", error)
                 failing = True
-            self._node.urgent.wait(
-                _STARTING_HEARTBEAT_S if self._node.is_starting else HEARTBEAT_S
-            )
+            self._node.urgent.wait(_STARTING_HEARTBEAT_S if self._node.is_starting else HEARTBEAT_S)
         actors.exit_for_good()
 
 

@@ -46,7 +46,9 @@ class Adaptive:
         self._plan_at = 0
         self._rested_steps, self._rest_steps = 0, _FIRST_REST_STEPS
 
-    def observe(self, reading: Reading, phase: Phase, caps_w: Floats, bounds: Bounds) -> Move | None:
+    def observe(
+        self, reading: Reading, phase: Phase, caps_w: Floats, bounds: Bounds
+    ) -> Move | None:
         if phase == Phase.TUNED:
             self._follow(reading)
         if phase == Phase.BETWEEN or not self._learn(reading, phase == Phase.BASELINE):
@@ -120,7 +122,9 @@ class Adaptive:
         slowdown = self._slowdown
         steps = int(np.clip(slowdown.noise / _BLOCK_ERROR**2, *_BLOCK_STEPS))
         # Lost: no step under the tuned caps can tell whether they or the job made the change.
-        lost = slowdown.error > max(2 * math.sqrt(slowdown.noise / steps), 0.002, self._config.max_slowdown / 5)
+        lost = slowdown.error > max(
+            2 * math.sqrt(slowdown.noise / steps), 0.002, self._config.max_slowdown / 5
+        )
         lost = lost and self._landed_steps > 3 * _LEAST_STEPS and self._rested_steps > 2 * steps
         if not (self._is_tuned and (lost or self._rested_steps >= self._rest_steps)):
             return False
@@ -194,13 +198,17 @@ class Adaptive:
             return False
         sizes = change[moved] ** 2 / pace.doubt[moved]
         count = len(sizes)
-        return bool(sizes.max() > pace.chance**2 or sizes.sum() > count + 4 * math.sqrt(2 * count) + 4)
+        return bool(
+            sizes.max() > pace.chance**2 or sizes.sum() > count + 4 * math.sqrt(2 * count) + 4
+        )
 
     def _damp(self, move_w: Floats) -> None:
         """A move that mostly undoes the last one makes the next smaller and later."""
         last_w = self._last_move_w
         undone = -float(move_w @ last_w) / max(float(last_w @ last_w), 1e-9)
-        self._boldness = max(0.125, self._boldness / 2) if undone > 0.6 else min(1.0, self._boldness * 1.5)
+        self._boldness = (
+            max(0.125, self._boldness / 2) if undone > 0.6 else min(1.0, self._boldness * 1.5)
+        )
 
     def _describe(self, move_w: Floats) -> str:
         ends = dict.fromkeys((int(move_w.argmax()), int(move_w.argmin())))

@@ -109,7 +109,9 @@ class Bounds:
             low, high = np.full((2, len(level.limit_w)), [[best], [worst]])
             for _ in range(_HALVINGS):
                 middle = (low + high) / 2
-                fits = level.sums_w(caps_at_w(np.maximum(pace, middle[level.group]))) <= level.limit_w
+                fits = (
+                    level.sums_w(caps_at_w(np.maximum(pace, middle[level.group]))) <= level.limit_w
+                )
                 low, high = np.where(fits, low, middle), np.where(fits, middle, high)
             pace = np.maximum(pace, np.where(low == best, best, high)[level.group])
         return caps_at_w(pace)

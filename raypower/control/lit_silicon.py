@@ -25,7 +25,9 @@ class LitSilicon:
         self._window_s: list[Floats] = []
         self._seen_s = 0.0
 
-    def observe(self, reading: Reading, phase: Phase, caps_w: Floats, bounds: Bounds) -> Move | None:
+    def observe(
+        self, reading: Reading, phase: Phase, caps_w: Floats, bounds: Bounds
+    ) -> Move | None:
         lead_s = leads_s(np.asarray(reading.sample.marks_s, dtype=float), self._config.aggregate)
         if lead_s is None or phase != Phase.TUNED:
             return None

@@ -113,7 +113,9 @@ class Planner:
     def _caps_at_w(self, pace: Floats | float) -> Floats:
         change = (self.boldness * self.pace.lateness - pace) / self.pace.slope
         lowest_w, highest_w = self._range_w
-        return np.minimum(np.maximum(self._biting_w * np.exp(np.minimum(change, 3)), lowest_w), highest_w)
+        return np.minimum(
+            np.maximum(self._biting_w * np.exp(np.minimum(change, 3)), lowest_w), highest_w
+        )
 
     def _saves_energy(self, caps_w: Floats, elasticity: float) -> bool:
         """Whether a further cut would take more off the power than it adds to the time."""

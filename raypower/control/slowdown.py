@@ -93,7 +93,9 @@ class Slowdown:
         limit = _OUTLIER * math.sqrt(variance)
         self._state = self._state + gain * min(max(miss, -limit), limit)
         self._doubt = self._doubt - np.outer(gain, gain) * variance
-        self._state[_ELASTICITY] = min(max(self.elasticity, _ELASTICITY_RANGE[0]), _ELASTICITY_RANGE[1])
+        self._state[_ELASTICITY] = min(
+            max(self.elasticity, _ELASTICITY_RANGE[0]), _ELASTICITY_RANGE[1]
+        )
         return changed
 
     def _miss(self, time: float, at_baseline: bool) -> tuple[float, float]:

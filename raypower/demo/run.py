@@ -70,10 +70,6 @@ def _config(mode: Mode) -> Config:
         require_control=True,
         budget_w=_BUDGET_PER_GPU_W * NODES * GPUS_PER_NODE if mode == "gpu-realloc" else None,
         warmup_steps=_WARMUP_STEPS,
-        # The paper's pace takes minutes. This is one decision for each heartbeat.
-        sample_every=1,
-        window=8,
-        max_inc_w=25,
     )
 
 

@@ -27,7 +27,9 @@ class Curve:
         Draw follows the cap, and levels off at `hunger` × `max_w` as sharply as `knee` says.
         """
         time = np.maximum(1 + elasticity * (_SHARES**-bend - 1) / bend, 0.1)
-        return cls(_SHARES * max_w, 1 / time, max_w * (_SHARES**-knee + hunger**-knee) ** (-1 / knee))
+        return cls(
+            _SHARES * max_w, 1 / time, max_w * (_SHARES**-knee + hunger**-knee) ** (-1 / knee)
+        )
 
     @classmethod
     def measured(cls, cap_w: Floats, throughput: Floats, draw_w: Floats) -> "Curve":

@@ -1,0 +1,9 @@
+# As gpu-realloc, and while a node's CPUs are mostly idle, the watts that they give up go to its
+# GPUs, on top of the budget. `raypower doctor` says whether a node's CPUs can be limited.
+mode: cpu-slosh
+
+# The most that the job's GPU caps may add up to before the CPUs' watts.
+budget_w: 2400
+
+# The most that the CPUs lend for each GPU.
+max_slosh_w: 20
