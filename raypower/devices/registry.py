@@ -1,13 +1,45 @@
 """Finds a device by its id."""
 
-from pathlib import Path
+from contextlib import suppress
 
+from raypower.devices import amd, cpu, nvidia
 from raypower.devices.interface import Device, DeviceError
-from raypower.devices.simulated import SimulatedGpu, is_simulated
 
 
-def open_device(folder: Path, device_id: str) -> Device:
-    """Open a device of the node whose state is in `folder`."""
-    if is_simulated(device_id):
-        return SimulatedGpu(folder, device_id)
-    raise DeviceError(f"no back end knows device {device_id!r}")
+class Hardware:
+    """A host's real devices. No vendor's library is touched until one of its GPUs is asked for."""
+
+    def __init__(self) -> None:
+        self.nvml, self.amdsmi = nvidia.Nvml(), amd.AmdSmi()
+        self.cpus = cpu.Cpus(cpu.sysfs())
+        self._vendors: dict[str, nvidia.Nvml | amd.AmdSmi] = {
+            nvidia.PREFIX: self.nvml,
+            amd.PREFIX: self.amdsmi,
+        }
+        self._opened: dict[str, Device] = {}
+
+    def open(self, device_id: str) -> Device:
+        if device_id not in self._opened:
+            vendor = self._vendors.get(device_id.partition("-")[0] + "-")
+            if vendor is None:
+                raise DeviceError(f"no back end knows device {device_id!r}")
+            self._opened.setdefault(device_id, vendor.open(device_id))
+        return self._opened[device_id]
+
+    def gpu_ids(self) -> list[str]:
+        ids: list[str] = []
+        for vendor in self._vendors.values():
+            with suppress(DeviceError):
+                ids += vendor.ids()
+        return ids
+
+    def import_bindings(self) -> None:
+        """For a process that will outlive the folder that they are installed in."""
+        for vendor in self._vendors.values():
+            with suppress(DeviceError):
+                _ = vendor.binding
+
+    def rest(self) -> None:
+        """Let go of the drivers, until a device is next used."""
+        for vendor in self._vendors.values():
+            vendor.close()

@@ -84,6 +84,15 @@ class SimulatedGpu:
             state.cap_w = cap_w
             self._save(state)
 
+    def enforced_w(self) -> float | None:
+        return None
+
+    def shared(self) -> str | None:
+        return None
+
+    def users(self) -> list[int]:
+        return []
+
     def telemetry(self) -> Telemetry:
         state = self._now()
         return Telemetry(
@@ -122,6 +131,13 @@ class SimulatedGpu:
                 yield
         except OSError as error:
             raise DeviceError(f"cannot write simulated GPU {self.id}: {error}") from error
+
+
+def open_simulated(folder: Path, device_id: str) -> SimulatedGpu:
+    """A GPU of the simulated node whose state is in `folder`."""
+    if not is_simulated(device_id):
+        raise DeviceError(f"{device_id!r} is not a simulated GPU")
+    return SimulatedGpu(folder, device_id)
 
 
 @contextmanager
