@@ -3,30 +3,43 @@
 Names load on first use, so that the keeper and the CLI's help need neither Ray nor torch.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from raypower import lazy
 
 if TYPE_CHECKING:
-    from raypower.cluster.client import state
+    from raypower.cluster.client import pause, resume, set_budget, set_mode, state
     from raypower.config import Config, ConfigError
     from raypower.train.attach import attach
+    from raypower.train.manual import mark, step, watch
 
 __version__ = "0.1.0"
-__all__ = ["Config", "ConfigError", "attach", "state"]
+__all__ = [
+    "Config",
+    "ConfigError",
+    "attach",
+    "mark",
+    "pause",
+    "resume",
+    "set_budget",
+    "set_mode",
+    "state",
+    "step",
+    "watch",
+]
 
-_HOMES = {
-    "Config": "raypower.config",
-    "ConfigError": "raypower.config",
-    "attach": "raypower.train.attach",
-    "state": "raypower.cluster.client",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'raypower' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+__getattr__ = lazy.names(
+    __name__,
+    {
+        "attach": "raypower.train.attach",
+        **dict.fromkeys(("Config", "ConfigError"), "raypower.config"),
+        **dict.fromkeys(("mark", "step", "watch"), "raypower.train.manual"),
+        **dict.fromkeys(
+            ("pause", "resume", "set_budget", "set_mode", "state"), "raypower.cluster.client"
+        ),
+    },
+)
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return [*__all__, "__version__"]

@@ -1,7 +1,9 @@
 """The default policy. It learns each job as it goes, and moves caps only on evidence."""
 
+import copy
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -19,6 +21,10 @@ from raypower.control.values import Floats, Gpu, Move
 # A move must be expected to gain this share of speed, or of the caps' sum.
 _WORTH_SPEED, _WORTH_WATTS = 0.0003, 0.002
 _LEAST_STEPS = 2
+# How much of a move's size may show in the step's time, beyond the prediction.
+_UNSURE = 0.1
+# With the slowdown's standard error above this, only a baseline can tell which way to move.
+_BLIND = 0.03
 _PATIENCE_STEPS = 30
 # Baseline blocks: their aim for the slowdown's standard error, their length, and their spacing.
 _BLOCK_ERROR, _BLOCK_STEPS = 0.0012, (4, 60)
@@ -44,11 +50,17 @@ class Adaptive:
         self._boldness = 1.0
         self._news = ""
         self._plan_at = 0
+        self._warm_step: int | None = config.warmup_steps
+        self._planner: Planner | None = None
         self._rested_steps, self._rest_steps = 0, _FIRST_REST_STEPS
 
     def observe(
         self, reading: Reading, phase: Phase, caps_w: Floats, bounds: Bounds
     ) -> Move | None:
+        if self._warm_step is None:
+            self._warm_step = reading.step + self._config.warmup_steps
+        if phase == Phase.BASELINE:
+            self._rested_steps = 0
         if phase == Phase.TUNED:
             self._follow(reading)
         if phase == Phase.BETWEEN or not self._learn(reading, phase == Phase.BASELINE):
@@ -60,6 +72,19 @@ class Adaptive:
         # The longer nothing has been worth doing, the less often it looks.
         self._plan_at = self._landed_steps + 1 + min(self._landed_steps // 8, 25)
         return self._decide(reading, caps_w, bounds)
+
+    def reconsider(self) -> None:
+        """The bounds have changed."""
+        self._plan_at = 0
+
+    def resume(self) -> None:
+        """The first caps will be another controller's, whose slowdown is not known."""
+        self._untuned_w, self._warm_step = self._baseline.caps_w, None
+        self._slowdown.lose_track(1.0, of_slowdown=True)
+
+    def wish_w(self, bounds: Bounds) -> Floats | None:
+        """The next caps, if the bounds were these."""
+        return replace(self._planner, bounds=bounds).fastest_w() if self._planner else None
 
     @property
     def _is_tuned(self) -> bool:
@@ -115,7 +140,7 @@ class Adaptive:
         left_w = np.maximum(np.abs(caps_w - reading.cap_w) - 1, 0).sum()
         if left_w <= 0.4 * np.abs(self._last_move_w).sum() or self._asked_steps > _PATIENCE_STEPS:
             self._landed_steps += 1
-        warm = reading.step >= self._config.warmup_steps and self._pace.knows_noise
+        warm = reading.step >= (self._warm_step or 0) and self._pace.knows_noise
         return warm and self._landed_steps >= max(self._plan_at, _LEAST_STEPS / self._boldness)
 
     def _ask_for_baseline(self) -> bool:
@@ -143,8 +168,8 @@ class Adaptive:
         useful_w = self._headroom.update(reading, last, pace.noise)
         # The reading of a GPU that its host holds back is no reason to give it watts.
         useful_w = np.where(reading.held, np.minimum(useful_w, reading.cap_w), useful_w)
-        planner = Planner(
-            pace, bounds, reading.cap_w, useful_w, self._headroom.reach_w, self._boldness
+        self._planner = planner = Planner(
+            copy.copy(pace), bounds, reading.cap_w, useful_w, self._headroom.reach_w, self._boldness
         )
         if self._config.mode == "gpu-red":
             planned_w, why = self._save(planner)
@@ -172,12 +197,14 @@ class Adaptive:
 
     def _save(self, planner: Planner) -> tuple[Floats, str]:
         slowdown, bound = self._slowdown, self._config.max_slowdown
-        room = math.log1p(bound) - _CAUTION * slowdown.error - slowdown.slowdown
+        if slowdown.error > _BLIND:
+            return planner.caps_w, ""
+        room = math.log1p(bound) - slowdown.slowdown
         planned_w = planner.thriftiest_w(room / slowdown.elasticity, slowdown.elasticity)
         saved = 1 - float(planned_w.sum() / planner.caps_w.sum())
         now = f"slowdown is {math.expm1(slowdown.slowdown):.2%} of the {bound:.2%} allowed"
         # A slowdown that has only just been measured is trusted less than one that has lasted.
-        doubt = max(0.0004, bound / 50, _SURE * math.sqrt(slowdown.noise / self._landed_steps))
+        doubt = max(0.0004, bound / 50, 2 * math.sqrt(slowdown.noise / self._landed_steps))
         if room < -doubt:
             return planned_w, f"backing off, as {now}"
         if saved > _WORTH_WATTS and (room > doubt or not self._is_tuned):
@@ -214,8 +241,3 @@ class Adaptive:
         ends = dict.fromkeys((int(move_w.argmax()), int(move_w.argmin())))
         named = ", ".join(f"{self._gpus[index].id} {move_w[index]:+.0f} W" for index in ends)
         return f"{named}, {round(move_w.sum()):+d} W in all"
-
-
-_UNSURE = 0.1
-_CAUTION = 0.0
-_SURE = 2.0

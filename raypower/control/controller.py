@@ -2,18 +2,22 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from raypower.config import Config, ConfigError, with_changes
 from raypower.control.adaptive import Adaptive
 from raypower.control.baseline import Baseline
-from raypower.control.bounds import Bounds
+from raypower.control.bounds import Bounds, Outside
 from raypower.control.lateness import read
 from raypower.control.lit_silicon import LitSilicon
+from raypower.control.proof import Proof
 from raypower.control.values import Decision, Floats, Gpu, Sample
 
 _BOUND_KEYS = ("budget_w", "node_budget_w", "min_cap_w", "max_cap_w")
+# A baseline that moves by more than this share is another baseline.
+_SAME_BASELINE = 0.005
 
 
 class Controller:
@@ -31,19 +35,25 @@ class Controller:
             raise ValueError(f"{times} GPUs have the id {commonest!r}; each needs its own")
         self._gpus = tuple(gpus)
         self._found_w: Floats = np.array([gpu.cap_w for gpu in gpus], dtype=float)
-        self._tuned_w = self._found_w
+        self._tuned_w, self._has_moved = self._found_w, False
         self._baseline = Baseline(self._found_w)
+        self._proof = Proof(config.proof_block_s) if config.prove else None
         self._policy = (
             Adaptive(config, self._gpus, self._baseline)
             if config.policy == "adaptive"
             else LitSilicon(config, self._gpus)
         )
-        self._bind(config, {})
+        self._bind(config, Outside())
 
     @property
     def caps_w(self) -> Floats:
         """The caps wanted now, in the order of the GPUs."""
         return (self._baseline.caps_w if self._baseline.is_wanted else self._tuned_w).copy()
+
+    @property
+    def proof(self) -> dict[str, Any] | None:
+        """With `prove`, the changes measured so far. docs/state.md describes the fields."""
+        return self._proof.result() if self._proof else None
 
     def set_bounds(self, **bounds: float | None) -> None:
         """Change any of `budget_w`, `node_budget_w`, `min_cap_w` and `max_cap_w`.
@@ -53,7 +63,7 @@ class Controller:
         for key in bounds:
             if key not in _BOUND_KEYS:
                 raise ConfigError(f"{key!r} is not a bound; those are {', '.join(_BOUND_KEYS)}")
-        self._bind(with_changes(self._config, **bounds), self._credit_w)
+        self._bind(with_changes(self._config, **bounds), self._outside)
 
     def set_credit(self, credit_w: Mapping[str, float]) -> None:
         """In `cpu-slosh`, say how many watts each node's CPUs lend. A node left out lends none.
@@ -62,7 +72,7 @@ class Controller:
         """
         if self._config.mode != "cpu-slosh":
             raise ConfigError(f"only cpu-slosh takes a credit, and the mode is {self._config.mode}")
-        self._bind(self._config, dict(credit_w))
+        self._bind(self._config, self._outside._replace(credit_w=dict(credit_w)))
 
     def observe(self, sample: Sample) -> Decision | None:
         """Take one step's sample. Returns a decision if the caps wanted have changed.
@@ -74,21 +84,33 @@ class Controller:
             return None
         before_w = self.caps_w
         phase = self._baseline.see(reading.cap_w, self._tuned_w)
+        if self._proof and reading.step >= self._config.warmup_steps:
+            self._proof.see(reading, phase)
+            if self._proof.wants_baseline:
+                self._baseline.ask(1, "a block at the baseline's caps, for the proof")
         reason = "back to the tuned caps, after the baseline"
         if move := self._policy.observe(reading, phase, self._tuned_w, self._bounds):
-            self._tuned_w, reason = move
+            (self._tuned_w, reason), self._has_moved = move, True
         if self._baseline.is_wanted:
             reason = self._baseline.reason
         if np.abs(self.caps_w - before_w).max() <= 1e-6:
             return None
         return Decision(step=sample.step, caps_w=self.caps_w, reason=reason)
 
-    def _bind(self, config: Config, credit_w: Mapping[str, float]) -> None:
-        self._bounds = Bounds(config, self._gpus, credit_w)
-        self._config, self._credit_w = config, credit_w
-        if config.mode != "observe":
-            self._tuned_w = self._bounds.fit(self._tuned_w)
-            self._baseline.caps_w = self._bounds.fit(self._found_w)
+    def _bind(self, config: Config, outside: Outside) -> None:
+        self._bounds = Bounds(config, self._gpus, outside)
+        self._config, self._outside = config, outside
+        if config.mode == "observe":
+            return
+        before_w, self._baseline.caps_w = self._baseline.caps_w, self._bounds.fit(self._found_w)
+        shift = np.abs(self._baseline.caps_w - before_w).sum() / before_w.sum()
+        # A slowdown against the old baseline says nothing of that against the new.
+        if config.mode == "gpu-red" and shift > _SAME_BASELINE:
+            self._has_moved = False
+        self._tuned_w = (
+            self._bounds.fit(self._tuned_w) if self._has_moved else self._baseline.caps_w
+        )
+        self._policy.reconsider()
 
     def _checked_marks_s(self, sample: Sample) -> Floats:
         count = len(self._gpus)

@@ -52,27 +52,15 @@ def read(sample: Sample, marks_s: Floats) -> Reading | None:
         return None
     if (marks_s < 0).any() or np.isinf(marks_s).any():
         return None
-    held = np.zeros(len(marks_s), dtype=bool)
-    if marks_s.shape[1] > 1:
-        held, marks_s = _held(marks_s[:, 0], sample.step_s), marks_s[:, 1:]
-    missing = np.isnan(marks_s)
-    if missing.any():
-        present = ~missing
-        own_s = np.where(present, marks_s, 0.0)
-        usual_s = present @ (own_s.sum(axis=0) / np.maximum(present.sum(axis=0), 1))
-        own_s, total_s = own_s.sum(axis=1), math.nan
-    else:
-        own_s = marks_s.sum(axis=1)
-        usual_s = np.full(len(own_s), total_s := own_s.mean())
-    if not (usual_s > 0).all():
+    if (late := lateness_of(marks_s)) is None:
         return None
-    lateness = own_s / usual_s - 1
+    lateness, total_s = late
     return Reading(
         step=sample.step,
         step_s=sample.step_s,
         cap_w=cap_w,
         lateness=lateness,
-        held=held,
+        held=held_by_host(marks_s, sample.step_s),
         arrival_s=(1 + lateness) * total_s,
         power_w=_positive(sample.power_w, len(cap_w)),
         clock_mhz=_positive(sample.clock_mhz, len(cap_w)),
@@ -81,7 +69,23 @@ def read(sample: Sample, marks_s: Floats) -> Reading | None:
     )
 
 
-def _held(start_s: Floats, step_s: float) -> Flags:
+def lateness_of(marks_s: Floats) -> tuple[Floats, float] | None:
+    """Each GPU's lateness, and the usual sum of the marks, which is NaN if any is missing."""
+    if marks_s.shape[1] > 1:
+        marks_s = marks_s[:, 1:]
+    own_s = marks_s.sum(axis=1)
+    total_s = float(own_s.mean())
+    usual_s = np.full(len(own_s), total_s)
+    if math.isnan(total_s):
+        present = ~np.isnan(marks_s)
+        known_s = np.where(present, marks_s, 0.0)
+        usual_s = present @ (known_s.sum(axis=0) / np.maximum(present.sum(axis=0), 1))
+        own_s = known_s.sum(axis=1)
+    return (own_s / usual_s - 1, total_s) if (usual_s > 0).all() else None
+
+
+def held_by_host(marks_s: Floats, step_s: float) -> Flags:
+    start_s = marks_s[:, 0] if marks_s.shape[1] > 1 else np.full(len(marks_s), np.nan)
     known_s = start_s[~np.isnan(start_s)]
     if not len(known_s):
         return np.zeros(len(start_s), dtype=bool)

@@ -1,11 +1,13 @@
 """The ledger orders cap writes across nodes, so that budgets hold after every single write."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 HEARTBEAT_S = 2.0
+# The owner of a device that is held under an administrator's budget, for no job.
+CLUSTER = "cluster"
 
 _ROUNDING_W = 1e-6
 
@@ -24,24 +26,38 @@ class GrantId(NamedTuple):
     number: int
 
 
-@dataclass(frozen=True)
-class Grant:
-    """The caps that one node is to write. A device that it does not name stays where it is."""
+class Grant(NamedTuple):
+    """The caps that one node is to write. A device that it does not name stays where it is.
+
+    `regime` names the administrator's budgets, if any. Under them, a cap outlasts its job.
+    """
 
     id: GrantId
     caps_w: tuple[tuple[Seat, float], ...] = ()
+    regime: str | None = None
 
 
-@dataclass(frozen=True)
-class Budget:
-    """A limit on the sum of some caps: one node's, or with no `node`, a whole job's."""
+class Standing(NamedTuple):
+    """A device, as its node reports it.
+
+    `high_w` is the highest of read-back, target and write in flight. `rest_w` is what the keeper
+    would restore by itself, and `most_w` the highest cap that the device takes.
+    """
+
+    high_w: float
+    most_w: float
+    rest_w: float = -math.inf
+
+
+class Budget(NamedTuple):
+    """A limit on the sum of some devices' caps. A `lasting` one must survive its jobs' ends."""
 
     limit_w: float
-    seats: tuple[Seat, ...]
-    node: str | None = None
+    devices: Collection[str]
+    lasting: bool = False
 
 
-@dataclass
+@dataclass(eq=False)
 class _Account:
     budget: Budget
     counted_w: float = 0.0
@@ -49,19 +65,43 @@ class _Account:
 
 @dataclass
 class _Line:
-    ceiling_w: float
+    """One device. Ray nodes that share a host can each report it, and the highest counts."""
+
+    by_node: dict[str, tuple[float, float]] = field(default_factory=dict)
     accounts: list[_Account] = field(default_factory=list)
-    counted_w: float = 0.0
+    # For a job's budget, and for a lasting one.
+    counted_w: tuple[float, float] = (0.0, 0.0)
+
+    def recount(self) -> None:
+        before_w, counts_w = self.counted_w, self.by_node.values()
+        self.counted_w = (
+            max((count_w[0] for count_w in counts_w), default=0.0),
+            max((max(count_w) for count_w in counts_w), default=0.0),
+        )
+        for account in self.accounts:
+            kind = account.budget.lasting
+            account.counted_w += self.counted_w[kind] - before_w[kind]
+
+    def most_w(self) -> float:
+        """The highest cap that every budget has room for. Raises come in whole watts."""
+        return min(
+            (
+                self.counted_w[a.budget.lasting]
+                + max(0, math.floor(a.budget.limit_w - a.counted_w + _ROUNDING_W))
+                for a in self.accounts
+            ),
+            default=math.inf,
+        )
 
 
 @dataclass
 class _Node:
+    first: GrantId
     latest: Grant
     heartbeat: int = -1
     fenced: bool = False
-    reported_w: Mapping[Seat, float] = field(default_factory=dict)
+    standings: dict[str, Standing] = field(default_factory=dict)
     unacknowledged: list[Grant] = field(default_factory=list)
-    lines: dict[Seat, _Line] = field(default_factory=dict)
 
 
 class Ledger:
@@ -72,50 +112,61 @@ class Ledger:
     - a device counts at the highest of its node's report and every unacknowledged grant;
     - only a newer heartbeat lowers a count, never time;
     - a node's first grant changes nothing. Until the node acknowledges it, an earlier
-      coordinator's grant may still land, so its devices count at their ceilings.
+      coordinator's grant may still land, so its devices count at their highest caps.
     """
 
-    def __init__(self, epoch: int) -> None:
-        self._epoch = epoch
+    def __init__(self, epoch: int, regime: str | None = None) -> None:
+        self.regime = regime
+        self._last = GrantId(epoch, 0)
         self._nodes: dict[str, _Node] = {}
-        self._accounts: dict[str, list[_Account]] = {}
+        self._lines: dict[str, _Line] = {}
+        self._accounts: dict[Hashable, _Account] = {}
 
-    def open(
-        self, owner: str, ceilings_w: Mapping[str, Mapping[Seat, float]], budgets: Sequence[Budget]
-    ) -> None:
-        """Start to count an owner's devices. `ceilings_w` has, by node, the most each can be."""
-        lines: dict[Seat, _Line] = {}
-        for name, seats in ceilings_w.items():
-            for seat, ceiling_w in seats.items():
-                lines[seat] = self._node(name).lines[seat] = _Line(ceiling_w)
-        self._accounts[owner] = [_Account(budget) for budget in budgets]
-        for account in self._accounts[owner]:
-            for seat in account.budget.seats:
-                lines[seat].accounts.append(account)
-        for name in ceilings_w:
-            _recount(self._nodes[name])
+    def open(self, key: Hashable, budget: Budget) -> None:
+        """Start to keep a budget, or replace the one of this key."""
+        self.close(key)
+        account = self._accounts[key] = _Account(budget)
+        for device in budget.devices:
+            line = self._lines.setdefault(device, _Line())
+            line.accounts.append(account)
+            account.counted_w += line.counted_w[budget.lasting]
 
-    def close(self, owner: str) -> None:
-        """End an owner's budgets. It gets no further grant."""
-        if self._accounts.pop(owner, None) is not None:
-            for node in self._nodes.values():
-                node.lines = {s: line for s, line in node.lines.items() if s.owner != owner}
+    def close(self, key: Hashable) -> None:
+        if account := self._accounts.pop(key, None):
+            for device in account.budget.devices:
+                self._lines[device].accounts.remove(account)
+                self._drop_if_unused(device)
+
+    def expect(self, name: str, most_w: Mapping[str, float]) -> None:
+        """Count the devices of a node that an earlier coordinator knew, before it is heard."""
+        node = self._node(name)
+        node.standings = {device: Standing(w, w) for device, w in most_w.items()} | node.standings
+        self._recount(name)
+
+    def forget(self, name: str) -> None:
+        """The node is gone, and its watts are free."""
+        for device in self._node(name).standings:
+            del self._lines[device].by_node[name]
+            self._lines[device].recount()
+            self._drop_if_unused(device)
+        del self._nodes[name]
 
     def hear(
-        self, name: str, heartbeat: int, acknowledged: GrantId | None, high_w: Mapping[Seat, float]
+        self, name: str, heartbeat: int, acknowledged: GrantId | None, now: Mapping[str, Standing]
     ) -> bool:
         """Take a node's heartbeat. Returns False, and changes nothing, if a newer one came first.
 
-        `high_w` is, for each device, the highest of read-back, target and write in flight.
+        A device that it leaves out keeps its count.
         """
         node = self._node(name)
         if heartbeat <= node.heartbeat:
             return False
-        node.heartbeat, node.reported_w, node.fenced = heartbeat, high_w, False
-        if acknowledged is not None and acknowledged.epoch == self._epoch:
-            node.fenced = True
+        node.heartbeat = heartbeat
+        node.standings.update(now)
+        node.fenced = acknowledged is not None and node.first <= acknowledged <= self._last
+        if acknowledged is not None and node.fenced:
             node.unacknowledged = [g for g in node.unacknowledged if g.id > acknowledged]
-        _recount(node)
+        self._recount(name)
         return True
 
     def grant(self, name: str, wanted_w: Mapping[Seat, float]) -> Grant:
@@ -124,14 +175,18 @@ class Ledger:
         if not node.fenced:
             return node.latest
         caps_w = []
-        for seat, line in node.lines.items():
-            if seat not in wanted_w or seat not in node.reported_w:
+        for seat, wish_w in wanted_w.items():
+            if seat.device not in node.standings:
                 continue
-            cap_w = min(wanted_w[seat], line.counted_w + _room_w(line.accounts))
-            _count(line, max(line.counted_w, cap_w))
+            line = self._lines[seat.device]
+            cap_w = min(wish_w, line.most_w())
+            high_w, rest_w = line.by_node[name]
+            if cap_w > high_w:
+                line.by_node[name] = (cap_w, rest_w)
+                line.recount()
             caps_w.append((seat, cap_w))
-        if tuple(caps_w) != node.latest.caps_w:
-            node.latest = Grant(GrantId(self._epoch, node.latest.id.number + 1), tuple(caps_w))
+        if (tuple(caps_w), self.regime) != node.latest[1:]:
+            node.latest = self._new_grant(tuple(caps_w))
             node.unacknowledged.append(node.latest)
         return node.latest
 
@@ -139,39 +194,48 @@ class Ledger:
         """The grant that the node was last given."""
         return self._node(name).latest
 
-    def shortfalls_w(self, owner: str) -> list[tuple[Budget, float]]:
-        """An owner's budgets, each with the watts by which its caps may still exceed it."""
-        excess_w = [
-            (a.budget, a.counted_w - a.budget.limit_w) for a in self._accounts.get(owner, [])
-        ]
-        return [(budget, over_w if over_w > _ROUNDING_W else 0.0) for budget, over_w in excess_w]
+    def is_settled(self, name: str) -> bool:
+        """Whether the node has acknowledged all that it was granted."""
+        node = self._node(name)
+        return node.fenced and not node.unacknowledged
+
+    def counted_w(self, device: str) -> float:
+        """What the device counts at under a lasting budget."""
+        return self._lines[device].counted_w[True]
+
+    def shortfall_w(self, key: Hashable) -> float:
+        """The watts by which the caps may still exceed a budget."""
+        account = self._accounts[key]
+        over_w = account.counted_w - account.budget.limit_w
+        return over_w if over_w > _ROUNDING_W else 0.0
 
     def _node(self, name: str) -> _Node:
         if name not in self._nodes:
-            self._nodes[name] = _Node(Grant(GrantId(self._epoch, 0)))
+            first = self._new_grant(())
+            self._nodes[name] = _Node(first.id, first)
         return self._nodes[name]
 
+    def _new_grant(self, caps_w: tuple[tuple[Seat, float], ...]) -> Grant:
+        # One sequence for all nodes, so that a forgotten node that returns is not sent old numbers.
+        self._last = GrantId(self._last.epoch, self._last.number + 1)
+        return Grant(self._last, caps_w, self.regime)
 
-def _recount(node: _Node) -> None:
-    counts_w = {
-        seat: node.reported_w.get(seat, line.ceiling_w) if node.fenced else line.ceiling_w
-        for seat, line in node.lines.items()
-    }
-    for grant in node.unacknowledged:
-        for seat, cap_w in grant.caps_w:
-            if seat in counts_w:
-                counts_w[seat] = max(counts_w[seat], cap_w)
-    for seat, line in node.lines.items():
-        _count(line, counts_w[seat])
+    def _recount(self, name: str) -> None:
+        node = self._nodes[name]
+        counts_w = {
+            device: standing.high_w if node.fenced else standing.most_w
+            for device, standing in node.standings.items()
+        }
+        for grant in node.unacknowledged:
+            for seat, cap_w in grant.caps_w:
+                counts_w[seat.device] = max(counts_w[seat.device], cap_w)
+        for device, count_w in counts_w.items():
+            line = self._lines.get(device) or self._lines.setdefault(device, _Line())
+            counted_w = (count_w, node.standings[device].rest_w)
+            if line.by_node.get(name) != counted_w:
+                line.by_node[name] = counted_w
+                line.recount()
 
-
-def _count(line: _Line, counted_w: float) -> None:
-    for account in line.accounts:
-        account.counted_w += counted_w - line.counted_w
-    line.counted_w = counted_w
-
-
-def _room_w(accounts: Iterable[_Account]) -> float:
-    """The whole watts that the fullest of these budgets has left."""
-    rooms_w = [math.floor(a.budget.limit_w - a.counted_w + _ROUNDING_W) for a in accounts]
-    return max(0, min(rooms_w, default=math.inf))
+    def _drop_if_unused(self, device: str) -> None:
+        if not (self._lines[device].accounts or self._lines[device].by_node):
+            del self._lines[device]

@@ -37,6 +37,15 @@ class LitSilicon:
         moved_w = self._move(caps_w, mean_s, bounds)
         return Move(moved_w, self._reason(mean_s, moved_w - caps_w))
 
+    def reconsider(self) -> None:
+        """The rule keeps to its schedule, whatever the bounds do."""
+
+    def resume(self) -> None:
+        """The rule needs no history."""
+
+    def wish_w(self, bounds: Bounds) -> None:
+        """The rule cannot tell what more watts would do."""
+
     def _collect(self, step: int, lead_s: Floats) -> Floats | None:
         """Take the sample if one is due. Returns the mean leads when that completes a window."""
         if step < self._due_step:

@@ -49,7 +49,7 @@ class Planner:
     def fastest_w(self) -> Floats:
         """The budgets' watts where they shorten the step most. Those that can't stay unspent."""
         best, worst = self._pace_range
-        caps_w = self.bounds.fill(self._caps_at_w, best, worst)
+        caps_w = self.bounds.limits.fill(self._caps_at_w, best, worst)
         ample = _AMPLE_LEAD + self.pace.chance * math.sqrt(self.pace.noise + self.pace.doubt.max())
         # A GPU that is only held back by the stride will go on, and the others must be ready.
         further_w = np.where(caps_w >= self._range_w[1], self._highest_w, caps_w)
@@ -59,7 +59,7 @@ class Planner:
     def thriftiest_w(self, cut: float, elasticity: float) -> Floats:
         """The lowest caps that are worth no more than a `cut` in the last GPU's ln(cap)."""
         best, worst = self._pace_range
-        most_w = self.bounds.fill(self._caps_at_w, best, worst)
+        most_w = self.bounds.limits.fill(self._caps_at_w, best, worst)
         for _ in range(16):
             middle = (best + worst) / 2
             caps_w = np.minimum(most_w, self._caps_at_w(middle))

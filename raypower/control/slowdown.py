@@ -51,8 +51,9 @@ class Slowdown:
         return self._noise_steps >= 4 and abs(miss) > max(0.01, 6 * math.sqrt(variance))
 
     def restart(self) -> None:
-        """The caps in force are the baseline's, so there is no slowdown."""
-        self._state[_SLOWDOWN] = self._doubt[_SLOWDOWN, :] = self._doubt[:, _SLOWDOWN] = 0.0
+        """The caps in force are the baseline's, so what looked like slowdown is its own time."""
+        fold = np.array([[1.0, 1, 0], [0, 0, 0], [0, 0, 1]])
+        self._state, self._doubt = fold @ self._state, fold @ self._doubt @ fold.T
 
     def lose_track(self, by: float, *, of_slowdown: bool) -> None:
         """The steps have changed by about this share. The caps may be to blame, or the job."""

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from raypower.control.ledger import HEARTBEAT_S, Budget, GrantId, Ledger, Seat
+from raypower.control.ledger import HEARTBEAT_S, Budget, GrantId, Ledger, Seat, Standing
 from raypower.control.values import Decision, Floats, Gpu, Sample
 
 _SENDER_S = 0.5
@@ -48,11 +48,11 @@ class Heartbeats:
         for index, gpu in enumerate(gpus):
             self._nodes.setdefault(gpu.node, {})[Seat("job", gpu.id)] = index
         self._ledger = Ledger(epoch=1)
-        self._ledger.open(
-            "job",
-            {n: {s: gpus[i].max_w for s, i in seats.items()} for n, seats in self._nodes.items()},
-            [Budget(budget_w, tuple(Seat("job", gpu.id) for gpu in gpus))] if budget_w else [],
-        )
+        self._most_w = [gpu.max_w for gpu in gpus]
+        if budget_w:
+            self._ledger.open("job", Budget(budget_w, [gpu.id for gpu in gpus]))
+        for node, seats in self._nodes.items():
+            self._ledger.expect(node, {s.device: self._most_w[i] for s, i in seats.items()})
         phases_s = np.random.default_rng(0).uniform(0, HEARTBEAT_S, len(self._nodes))
         self._due = deque(sorted(zip(phases_s.tolist(), self._nodes, strict=True)))
         self._acknowledged: dict[str, GrantId] = {}
@@ -79,8 +79,8 @@ class Heartbeats:
         """Returns whether there was a new grant, after which an agent beats again at once."""
         seats, wanted_w = self._nodes[node], self._tuner.caps_w
         self._beats += 1
-        high_w = {seat: float(self.caps_w[index]) for seat, index in seats.items()}
-        self._ledger.hear(node, self._beats, self._acknowledged.get(node), high_w)
+        now = {s.device: Standing(float(self.caps_w[i]), self._most_w[i]) for s, i in seats.items()}
+        self._ledger.hear(node, self._beats, self._acknowledged.get(node), now)
         grant = self._ledger.grant(node, {s: float(wanted_w[i]) for s, i in seats.items()})
         if grant.id == self._acknowledged.get(node):
             return False

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from raypower.config import Config
-from raypower.control.bounds import Bounds, Limit
+from raypower.control.bounds import Bounds, Outside
+from raypower.control.limits import Limit
 from raypower.control.values import Floats
 from raypower.sim.cluster import SimulatedCluster
 from raypower.sim.scenario import Scenario
@@ -28,7 +29,7 @@ def best_caps_w(scenario: Scenario, config: Config, limits: Sequence[Limit] = ()
 class _Oracle:
     def __init__(self, scenario: Scenario, config: Config, limits: Sequence[Limit]) -> None:
         self._cluster = cluster = SimulatedCluster(scenario)
-        self._bounds = bounds = Bounds(config, cluster.gpus, limits=limits)
+        self._bounds = bounds = Bounds(config, cluster.gpus, Outside(shares=limits))
         self._max_slowdown = config.max_slowdown
         self._base_w = bounds.fit(np.array([gpu.cap_w for gpu in cluster.gpus], dtype=float))
         for _ in range(max((event.step + 1 for event in scenario.events), default=0)):
@@ -48,7 +49,9 @@ class _Oracle:
 
     def fastest_w(self, tilt: float) -> Floats:
         paces = self._paces(tilt)
-        return self._bounds.fill(lambda pace: self._at_w(paces, pace), paces.min(), paces.max())
+        return self._bounds.limits.fill(
+            lambda pace: self._at_w(paces, pace), paces.min(), paces.max()
+        )
 
     def thriftiest_w(self, tilt: float) -> Floats:
         paces = self._paces(tilt)

@@ -1,0 +1,60 @@
+"""A job's settings."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+from raypower import quantities
+from raypower.config.base import Choice, ConfigError, Count, Devices, Flag, Seconds, Settings, Watts
+
+Mode = Literal["observe", "gpu-red", "gpu-realloc", "cpu-slosh"]
+Aggregate = Literal["sum", "max", "last"]
+_PAPERS_KNOBS = {"sample_every", "window", "max_inc_w", "aggregate"}
+_RANGES = (("min_cap_w", "max_cap_w"), ("min_budget_w", "budget_w"))
+
+
+def _slowdown(value: object) -> float:
+    share = quantities.fraction(value)
+    if share >= 0.5:
+        hint = "" if "%" in str(value) else f"; for {share:g} percent, write {share:g}%"
+        raise ValueError(f"is a slowdown of {share:.0%}, and must be under 50%{hint}")
+    return share
+
+
+class Config(Settings):
+    """A job's settings: immutable, and valid if it exists. docs/settings.md explains each."""
+
+    mode: Annotated[Mode, Choice] = "observe"
+    name: Annotated[str, Field(min_length=1)] | None = None
+    policy: Annotated[Literal["adaptive", "lit-silicon"], Choice] = "adaptive"
+    budget_w: Watts | None = None
+    node_budget_w: Watts | None = None
+    min_cap_w: Watts | None = None
+    max_cap_w: Watts | None = None
+    max_slowdown: Annotated[float, Field(ge=0), BeforeValidator(_slowdown)] = 0.005
+    max_slosh_w: Watts = 20.0
+    warmup_steps: Annotated[Count, Field(ge=0)] = 50
+    sample_every: Annotated[Count, Field(ge=1)] = 10
+    window: Annotated[Count, Field(ge=1)] = 3
+    max_inc_w: Watts = 15.0
+    aggregate: Annotated[Aggregate, Choice] = "sum"
+    prove: Flag = False
+    proof_block_s: Seconds = 120.0
+    priority: Count = 0
+    min_budget_w: Watts | None = None
+    require_control: Flag = False
+    devices: Devices = "auto"
+
+    def _check(self) -> None:
+        if self.policy != "lit-silicon" and (knobs := self.model_fields_set & _PAPERS_KNOBS):
+            raise ConfigError(
+                f"{min(knobs)} is a knob of the paper's rule, and the policy is {self.policy}; "
+                "remove it, or set policy to lit-silicon"
+            )
+        for lower, upper in _RANGES:
+            low_w, high_w = getattr(self, lower), getattr(self, upper)
+            if low_w and high_w and low_w > high_w:
+                raise ConfigError(
+                    f"{lower}={low_w:g} is above {upper}={high_w:g}; "
+                    "lower the first or raise the second"
+                )

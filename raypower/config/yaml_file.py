@@ -1,0 +1,76 @@
+"""Reads a YAML file with every value left as text, for its setting to interpret.
+
+Left to itself, YAML takes `0700` for 448 and `no` for false, and keeps the last of two equal keys.
+"""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+MOST_BYTES = 1 << 18
+MOST_DEPTH = 8
+_MOST_VALUES = 100_000
+
+
+def read(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Raises `ValueError` with the cause. A key with no value is left out."""
+    try:
+        with Path(path).open("rb") as file:
+            content = file.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise ValueError(f"cannot read the config: {error.strerror}") from None
+    if len(content) > MOST_BYTES:
+        raise ValueError(f"a config may have {MOST_BYTES // 1024} KiB, and this is larger")
+    try:
+        _check_depth(content)
+        root = yaml.compose(content, yaml.SafeLoader)
+    except yaml.YAMLError as error:
+        raise ValueError(f"not valid YAML: {_cause(error)}") from None
+    settings = _Builder().build(root, 0) if root else None
+    if not isinstance(settings, dict | None):
+        raise ValueError("expected `key: value` lines, such as `mode: gpu-red`")
+    return settings or {}
+
+
+def _check_depth(content: bytes) -> None:
+    depth = 0
+    for event in yaml.parse(content, yaml.SafeLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if depth > MOST_DEPTH:
+            raise ValueError(f"it is nested more than {MOST_DEPTH} deep")
+
+
+def _cause(error: yaml.YAMLError) -> str:
+    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+        return f"line {error.problem_mark.line + 1}: {error.problem}"
+    if isinstance(error, yaml.reader.ReaderError):
+        return f"byte {error.position} is not text; save the file as UTF-8"
+    return " ".join(str(error).split())
+
+
+class _Builder:
+    def __init__(self) -> None:
+        self._values = 0
+
+    def build(self, node: yaml.Node, depth: int) -> Any:
+        self._values += 1
+        if self._values > _MOST_VALUES or depth > MOST_DEPTH:
+            raise ValueError("its aliases make it too large or too deep; write the values out")
+        if isinstance(node, yaml.SequenceNode):
+            return [self.build(item, depth + 1) for item in node.value]
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, depth)
+        return None if node.tag.endswith(":null") or not node.value.strip() else node.value
+
+    def _mapping(self, node: yaml.MappingNode, depth: int) -> dict[str, Any]:
+        lines: dict[str, int] = {}
+        values = {}
+        for key, value in node.value:
+            name, line = str(key.value), key.start_mark.line + 1
+            if name in lines:
+                raise ValueError(f"{name} is set on lines {lines[name]} and {line}; keep one")
+            lines[name], values[name] = line, self.build(value, depth + 1)
+        return {name: value for name, value in values.items() if value is not None}

@@ -1,0 +1,54 @@
+"""Notices when control is doing a job no good, and names the setting to change."""
+
+from collections import deque
+
+import numpy as np
+
+from raypower.config import Config
+from raypower.control.values import Floats
+
+_STEPS = 30
+_MOVES, _REVERSALS = 8, 6
+_MARGIN = 0.015
+
+
+class Advisor:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._steps_s: deque[float] = deque(maxlen=_STEPS)
+        self._untuned_s: float | None = None
+        self._caps_w: Floats | None = None
+        self._move_w: Floats | None = None
+        self._reversals: deque[bool] = deque(maxlen=_MOVES)
+        self._still_steps = 0
+
+    def see(self, step_s: float, tuned_w: Floats) -> None:
+        self._steps_s.append(step_s)
+        before_w, self._caps_w = self._caps_w, tuned_w
+        self._still_steps += 1
+        if before_w is None or tuned_w is before_w or np.abs(tuned_w - before_w).max() < 1:
+            return
+        if self._untuned_s is None:
+            self._untuned_s = float(np.median(self._steps_s))
+        last_w, self._move_w, self._still_steps = self._move_w, tuned_w - before_w, 0
+        if last_w is not None:
+            self._reversals.append(float(self._move_w @ last_w) < -0.5 * float(last_w @ last_w))
+
+    def advice(self) -> list[str]:
+        config, advice = self._config, []
+        adaptive = config.policy == "adaptive"
+        allowed = config.max_slowdown if config.mode == "gpu-red" else 0.0
+        slower = float(np.median(self._steps_s)) / self._untuned_s - 1 if self._untuned_s else 0.0
+        if slower > allowed + _MARGIN:
+            remedy = "lower max_slowdown or raise min_cap_w" if allowed else "raise min_cap_w"
+            remedy = remedy if adaptive else "raise min_cap_w, or set policy to adaptive"
+            advice.append(
+                "steps are slower than before the caps moved. "
+                f"If neither the job nor its budget has changed, {remedy}"
+            )
+        if sum(self._reversals) >= _REVERSALS and self._still_steps < 10 * _STEPS:
+            remedy = "raise min_cap_w" if adaptive else "lower max_inc_w or raise window"
+            advice.append(f"the caps swing back and forth; {remedy}")
+        if not adaptive and config.mode == "gpu-red" and "max_slowdown" in config.model_fields_set:
+            advice.append("the lit-silicon policy evens out the pace, and ignores max_slowdown")
+        return advice

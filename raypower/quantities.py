@@ -1,0 +1,68 @@
+"""Reads numbers as people type them. Each error completes a sentence that begins with the value."""
+
+import math
+import numbers
+import re
+
+_NUMBER = r"[-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:e[-+]?\d+)?"
+_WATTS = {"": 1.0, "w": 1.0, "watt": 1.0, "watts": 1.0, "kw": 1e3}
+_SECONDS = {"": 1.0, "s": 1.0, "min": 60.0}
+_TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+
+
+def watts(value: object) -> float:
+    """From `5600`, `5600W` or `5.6 kW`."""
+    return _scaled(value, _WATTS, "watts, such as 5600, 5600W or 5.6 kW")
+
+
+def seconds(value: object) -> float:
+    return _scaled(value, _SECONDS, "seconds, such as 90, 90 s or 1.5 min")
+
+
+def fraction(value: object) -> float:
+    """From `0.005` or `0.5%`."""
+    return _scaled(value, {"": 1.0, "%": 0.01}, "a fraction, such as 0.005 or 0.5%")
+
+
+def number(value: object) -> float:
+    return _scaled(value, {"": 1.0}, "a number")
+
+
+def count(value: object) -> int:
+    amount = _scaled(value, {"": 1.0}, "a whole number")
+    if not amount.is_integer():
+        raise ValueError("should be a whole number")
+    return int(amount)
+
+
+def flag(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in _TRUE + _FALSE:
+        raise ValueError("should be true or false")
+    return word in _TRUE
+
+
+def choice(value: object) -> object:
+    """`GPU-Red` and `gpu_red` are `gpu-red`."""
+    return re.sub(r"[\s_]+", "-", value.strip().lower()) if isinstance(value, str) else value
+
+
+def _scaled(value: object, units: dict[str, float], wanted: str) -> float:
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        amount = float(value)
+    elif not isinstance(value, str):
+        raise ValueError(f"should be {wanted}")
+    elif re.search(r"\d,\d", value):
+        raise ValueError(
+            "has a comma, which could mark thousands or decimals; "
+            f"write {value.replace(',', '')} or {value.replace(',', '.')}"
+        )
+    else:
+        found = re.fullmatch(rf"({_NUMBER})\s*(\D*)", value.strip().lower())
+        if not found or found[2] not in units:
+            raise ValueError(f"should be {wanted}")
+        # Rounded, so that 5.6 kW is 5600 W to the last bit.
+        amount = float(f"{float(found[1].replace('_', '')) * units[found[2]]:.15g}")
+    if not math.isfinite(amount):
+        raise ValueError("should be a finite number")
+    return amount
