@@ -1,0 +1,1 @@
+"""Benchmarks. Each module's `main` prints the tables that docs/benchmarks.md quotes."""
