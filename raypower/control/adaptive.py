@@ -11,9 +11,10 @@ from raypower.config import Config
 from raypower.control.baseline import Baseline, Phase
 from raypower.control.bounds import Bounds
 from raypower.control.headroom import Headroom
+from raypower.control.heat import Heat
 from raypower.control.lateness import Reading
 from raypower.control.pace import Pace
-from raypower.control.plan import Planner, last_arrival, softness
+from raypower.control.plan import Planner, last_arrival, odds_of_last, softness
 from raypower.control.screen import Kind, Screen
 from raypower.control.slowdown import Slowdown
 from raypower.control.values import Floats, Gpu, Move
@@ -25,6 +26,7 @@ _LEAST_STEPS = 2
 _UNSURE = 0.1
 # With the slowdown's standard error above this, only a baseline can tell which way to move.
 _BLIND = 0.03
+_DRIFT = 0.03
 _PATIENCE_STEPS = 30
 # Baseline blocks: their aim for the slowdown's standard error, their length, and their spacing.
 _BLOCK_ERROR, _BLOCK_STEPS = 0.0012, (4, 60)
@@ -42,6 +44,7 @@ class Adaptive:
         self._config, self._gpus, self._baseline = config, gpus, baseline
         self._pace, self._slowdown = Pace(len(gpus)), Slowdown()
         self._headroom, self._screen = Headroom(len(gpus)), Screen()
+        self._heat, self._heating = Heat(len(gpus)), np.zeros(len(gpus), dtype=bool)
         self._in_force_w: Floats | None = None
         self._untuned_w: Floats | None = None
         # Steps since the last move was asked for, and since it landed.
@@ -59,6 +62,7 @@ class Adaptive:
     ) -> Move | None:
         if self._warm_step is None:
             self._warm_step = reading.step + self._config.warmup_steps
+        self._heed_heat(reading)
         if phase == Phase.BASELINE:
             self._rested_steps = 0
         if phase == Phase.TUNED:
@@ -80,7 +84,7 @@ class Adaptive:
     def resume(self) -> None:
         """The first caps will be another controller's, whose slowdown is not known."""
         self._untuned_w, self._warm_step = self._baseline.caps_w, None
-        self._slowdown.lose_track(1.0, of_slowdown=True)
+        self._slowdown.lose_track(1.0, ours=1.0)
 
     def wish_w(self, bounds: Bounds) -> Floats | None:
         """The next caps, if the bounds were these."""
@@ -118,17 +122,32 @@ class Adaptive:
         if kind == Kind.ODD:
             return False
         if kind == Kind.NEW:
-            self._slowdown.lose_track(1.0, of_slowdown=self._is_tuned)
+            self._slowdown.lose_track(1.0, ours=float(self._cuts().max()))
             self._pace.forget()
             self._notice("the steps have changed")
-        if self._slowdown.learn(reading.step_s, at_baseline, tuned=self._is_tuned):
-            self._plan_at = 0
         if not at_baseline:
             changed = self._pace.learn(reading.lateness, ~reading.held)
             if changed.any() and self._landed_steps > _PATIENCE_STEPS:
                 most = int(np.where(changed, np.abs(self._pace.lateness), -1).argmax())
                 self._notice(f"{self._gpus[most].id} has changed pace")
+        # The caps can be to blame for a change only as far as a GPU that was cut is last.
+        ours = float(odds_of_last(self._pace.lateness, softness(self._pace)) @ self._cuts())
+        if self._slowdown.learn(reading.step_s, at_baseline, ours):
+            self._plan_at = 0
         return True
+
+    def _cuts(self) -> Floats:
+        """How far under the baseline each GPU is, in ln(cap)."""
+        in_force_w = self._baseline.caps_w if self._in_force_w is None else self._in_force_w
+        return np.maximum(np.log(self._baseline.caps_w / in_force_w), 0.0) * self._is_tuned
+
+    def _heed_heat(self, reading: Reading) -> None:
+        before, self._heating = self._heating, self._heat.rising(reading)
+        if (new := self._heating & ~before).any() and self._planner:
+            self._notice(f"{self._gpus[int(new.argmax())].id} is heating up")
+        if self._heating.any():
+            self._pace.expect_change(self._heating)
+            self._plan_at = 0
 
     def _notice(self, news: str) -> None:
         self._news, self._plan_at, self._boldness = f"{news}; ", 0, 1.0
@@ -203,11 +222,12 @@ class Adaptive:
         planned_w = planner.thriftiest_w(room / slowdown.elasticity, slowdown.elasticity)
         saved = 1 - float(planned_w.sum() / planner.caps_w.sum())
         now = f"slowdown is {math.expm1(slowdown.slowdown):.2%} of the {bound:.2%} allowed"
-        # A slowdown that has only just been measured is trusted less than one that has lasted.
-        doubt = max(0.0004, bound / 50, 2 * math.sqrt(slowdown.noise / self._landed_steps))
+        # Just after a move, the slowdown is known from few steps, and temperatures still drift.
+        doubt = max(0.0005, bound / 50, 2 * math.sqrt(slowdown.noise / self._landed_steps))
+        doubt += _DRIFT / self._landed_steps
         if room < -doubt:
             return planned_w, f"backing off, as {now}"
-        if saved > _WORTH_WATTS and (room > doubt or not self._is_tuned):
+        if saved > 1.5 * _WORTH_WATTS and (room > doubt or not self._is_tuned):
             return planned_w, f"saving power, as {now}"
         even_w = planner.thriftiest_w(0.0, slowdown.elasticity)
         if even_w.sum() < (1 - _WORTH_WATTS) * planner.caps_w.sum() and self._is_no_noise(
@@ -223,6 +243,8 @@ class Adaptive:
         moved = np.abs(planned_w - planner.caps_w) > 1e-6
         if not moved.any():
             return False
+        if (self._heating & (pace.lateness > np.sqrt(pace.doubt))).any():
+            return True
         sizes = change[moved] ** 2 / pace.doubt[moved]
         count = len(sizes)
         return bool(

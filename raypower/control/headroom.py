@@ -35,6 +35,7 @@ class Headroom:
         )
         if moved:
             rising = reading.cap_w >= self._now[0]
+            self._tested |= ~rising & (reading.cap_w <= 1.02 * self.reach_w) & (self.reach_w < np.inf)
             fresh = rising & np.isnan(self._before_raise[0])
             self._before_raise[:, fresh] = self._now[:, fresh]
             self._before_raise[:, ~rising] = np.nan
@@ -53,8 +54,8 @@ class Headroom:
         return np.where(told & ~capped, reading.cap_w, self._bar_w)
 
     def _guess_reach(self, reading: Reading, told: Flags, capped: Flags) -> None:
-        self._tested |= np.isfinite(self.reach_w) & (reading.cap_w <= self.reach_w)
-        guess_w = self._now[1] * np.where(told, _ABOVE_DRAW, _ABOVE_DRAW_UNTOLD)
+        free = told & ~reading.throttled_by("thermal", "external")[1]
+        guess_w = self._now[1] * np.where(free, _ABOVE_DRAW, _ABOVE_DRAW_UNTOLD)
         idle = (guess_w < reading.cap_w) & ~capped & ~self._tested
         self.reach_w = np.where(idle, guess_w, np.inf)
 

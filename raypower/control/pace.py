@@ -54,6 +54,10 @@ class Pace:
         self._previous = None
         self._noise_steps = min(self._noise_steps, 5)
 
+    def expect_change(self, gpus: Flags) -> None:
+        """Follow these GPUs over a few steps, and not hundreds."""
+        self.doubt[gpus] += self.noise / 8
+
     def move(self, log_cap: Floats, unsure: Floats) -> None:
         """Follow the caps in force. `unsure` is how far each moved, with or without effect."""
         change = log_cap - self.log_cap

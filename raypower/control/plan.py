@@ -32,6 +32,11 @@ def last_arrival(lateness: Floats, scale: float) -> float:
     return latest + scale * math.log(float(np.exp((lateness - latest) / scale).sum()))
 
 
+def odds_of_last(lateness: Floats, scale: float) -> Floats:
+    odds = np.exp((lateness - lateness.max()) / scale)
+    return np.asarray(odds / odds.sum())
+
+
 @dataclass(frozen=True, eq=False)
 class Planner:
     """Plans from the caps in force. `useful_w` is the highest cap that each GPU has a use for.
@@ -120,6 +125,7 @@ class Planner:
     def _saves_energy(self, caps_w: Floats, elasticity: float) -> bool:
         """Whether a further cut would take more off the power than it adds to the time."""
         cut = caps_w < self._range_w[1]
-        lateness = self.lateness(caps_w)
-        odds = np.exp((lateness - lateness.max()) / self._scale)
-        return bool(elasticity * odds[cut].sum() / odds.sum() <= caps_w[cut].sum() / caps_w.sum())
+        odds = odds_of_last(self.lateness(caps_w), self._scale)
+        # No job slows by more than its power falls, whatever one bad estimate says.
+        lost = min(elasticity, 1.0) * odds[cut].sum()
+        return bool(lost <= caps_w[cut].sum() / caps_w.sum() + 1e-9)

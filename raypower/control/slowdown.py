@@ -55,10 +55,10 @@ class Slowdown:
         fold = np.array([[1.0, 1, 0], [0, 0, 0], [0, 0, 1]])
         self._state, self._doubt = fold @ self._state, fold @ self._doubt @ fold.T
 
-    def lose_track(self, by: float, *, of_slowdown: bool) -> None:
-        """The steps have changed by about this share. The caps may be to blame, or the job."""
+    def lose_track(self, by: float, ours: float) -> None:
+        """The steps have changed by about this share. The caps can explain `ours` at most."""
         self._doubt[_BASE, _BASE] += by**2
-        self._doubt[_SLOWDOWN, _SLOWDOWN] += by**2 * of_slowdown
+        self._doubt[_SLOWDOWN, _SLOWDOWN] += min(by, ours) ** 2
         self._runs[:] = 0.0
         self._previous = None
 
@@ -74,20 +74,20 @@ class Slowdown:
         )
         self._previous = None
 
-    def learn(self, step_s: float, at_baseline: bool, *, tuned: bool) -> bool:
+    def learn(self, step_s: float, at_baseline: bool, ours: float) -> bool:
         """Take one step. Returns whether the steps have plainly changed by themselves."""
         time = math.log(step_s)
         self._learn_noise(time, at_baseline)
         if self._noise_steps < 4:
             return False
         self._doubt[_BASE, _BASE] += _BASE_DRIFT**2
-        self._doubt[_SLOWDOWN, _SLOWDOWN] += _SLOWDOWN_DRIFT**2 * tuned
+        self._doubt[_SLOWDOWN, _SLOWDOWN] += _SLOWDOWN_DRIFT**2 * (ours > 0)
         miss, variance = self._miss(time, at_baseline)
         size = min(max(miss / math.sqrt(variance), -_OUTLIER), _OUTLIER)
         self._runs = _DECAYS * self._runs + size
         changed = bool((np.abs(self._runs) * np.sqrt(1 - _DECAYS**2) > _CHANGED).any())
         if changed:
-            self.lose_track(math.sqrt(miss**2 + self.noise), of_slowdown=tuned)
+            self.lose_track(math.sqrt(miss**2 + self.noise), ours)
             miss, variance = self._miss(time, at_baseline)
         seen = np.array([1.0, not at_baseline, 0.0])
         gain = self._doubt @ seen / variance
