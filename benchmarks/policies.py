@@ -23,7 +23,7 @@ BOUNDS = (0.005, 0.05)
 # (GPUs, elasticities, seeds for each case)
 SIZES = ((8, (0.2, 0.55, 0.9), 3), (64, (0.2, 0.55, 0.9), 1), (1024, (0.2, 0.9), 1))
 # The best of strides from 8 to 32 W and margins from 0.25% to 2%, on the tuning seeds.
-TUNED_GEOPM = functools.partial(Geopm, stride_w=16.0, margin=0.005)
+TUNED_GEOPM = functools.partial(Geopm, stride_w=16.0, margin=0.0025)
 
 Results = dict[str, dict[str, float]]
 

@@ -173,10 +173,12 @@ class AmdGpu:
             # An MI300 has only the first, and an MI200 only the second.
             power_w=plausible(power.get("current_socket_power"), MOST_W)
             or plausible(power.get("average_socket_power"), MOST_W),
-            energy_j=self._energy.count(self._energy_j()),
             clock_mhz=plausible(clock.get("clk", clock.get("cur_clk")), 10_000),
             temp_c=plausible(if_readable(lambda: self._get("temp_metric", *hotspot)), 200),
+            nominal_mhz=plausible(clock.get("max_clk"), 10_000),
             throttle=self._throttle(),
+            # Last, as the caller notes the time when this returns.
+            energy_j=self._energy.count(self._energy_j()),
         )
 
     def _energy_j(self) -> float | None:

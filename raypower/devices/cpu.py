@@ -21,6 +21,14 @@ _SHORTEST_METERING_S = 0.5
 _LOCKED = "it is locked in the BIOS; turn off the power limit lock there"
 
 
+def is_cpu(name: str) -> bool:
+    return name.startswith(PREFIX)
+
+
+def is_frequency(name: str) -> bool:
+    return name.startswith(f"{PREFIX}freq-")
+
+
 def sysfs() -> Path:
     return Path(os.environ.get(SYSFS_VARIABLE) or "/sys")
 

@@ -3,7 +3,12 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, Protocol, TypeVar
+from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
+
+from msgspec import Struct
+
+if TYPE_CHECKING:
+    from raypower.devices.cpu import Cpus
 
 T = TypeVar("T")
 Throttle = Literal["power", "thermal", "external"]
@@ -17,8 +22,7 @@ class DeviceError(Exception):
     """A device is missing, or refused a read or a write."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Telemetry:
+class Telemetry(Struct, frozen=True, kw_only=True, gc=False):
     """A device's sensors. A reading that is missing is None, never zero.
 
     `energy_j` never decreases while one keeper reads it. `enforced_w` is set only when something
@@ -28,6 +32,7 @@ class Telemetry:
     power_w: float | None = None
     energy_j: float | None = None
     clock_mhz: float | None = None
+    nominal_mhz: float | None = None
     temp_c: float | None = None
     enforced_w: float | None = None
     throttle: tuple[Throttle, ...] | None = None
@@ -53,6 +58,19 @@ class Device(Protocol):
         """The pids that compute on it, as far as the driver tells."""
 
     def telemetry(self) -> Telemetry: ...
+
+
+class Host(Protocol):
+    """The devices that one keeper can reach."""
+
+    cpus: "Cpus"
+
+    def open(self, device_id: str) -> Device: ...
+
+    def gpu_ids(self) -> list[str]: ...
+
+    def rest(self) -> None:
+        """Let go of the drivers, until a device is next used."""
 
 
 class Limit(Protocol):

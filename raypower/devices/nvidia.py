@@ -128,6 +128,7 @@ class NvidiaGpu:
     def __init__(self, nvml: Nvml, device_id: str) -> None:
         self._nvml, self._id = nvml, device_id
         self._energy = EnergyCounter()
+        self._nominal_mhz: float | None = None
 
     def range_w(self) -> tuple[float, float]:
         lowest_mw, highest_mw = self._get("PowerManagementLimitConstraints")
@@ -170,14 +171,19 @@ class NvidiaGpu:
     def telemetry(self) -> Telemetry:
         temp_c = self._newer_or_older("TemperatureV", "Temperature", _DIE_TEMPERATURE)
         bits = self._newer_or_older("CurrentClocksEventReasons", "CurrentClocksThrottleReasons")
-        energy_j = self._sense("TotalEnergyConsumption", below=math.inf, scale=1e-3)
+        if self._nominal_mhz is None:
+            self._nominal_mhz = self._sense("MaxClockInfo", _GRAPHICS_CLOCK, below=10_000)
         return Telemetry(
             power_w=self._sense("PowerUsage", below=MOST_W, scale=1e-3),
-            energy_j=self._energy.count(energy_j),
             clock_mhz=self._sense("ClockInfo", _GRAPHICS_CLOCK, below=10_000),
+            nominal_mhz=self._nominal_mhz,
             temp_c=plausible(temp_c, 200),
             enforced_w=self.enforced_w(),
             throttle=None if bits is None else _reasons(bits),
+            # Last, as the caller notes the time when this returns.
+            energy_j=self._energy.count(
+                self._sense("TotalEnergyConsumption", below=math.inf, scale=1e-3)
+            ),
         )
 
     def _get(self, what: str, *arguments: int) -> Any:

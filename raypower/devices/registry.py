@@ -33,13 +33,6 @@ class Hardware:
                 ids += vendor.ids()
         return ids
 
-    def import_bindings(self) -> None:
-        """For a process that will outlive the folder that they are installed in."""
-        for vendor in self._vendors.values():
-            with suppress(DeviceError):
-                _ = vendor.binding
-
     def rest(self) -> None:
-        """Let go of the drivers, until a device is next used."""
         for vendor in self._vendors.values():
             vendor.close()

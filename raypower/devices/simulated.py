@@ -11,15 +11,18 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from raypower.devices.cpu import Cpus
 from raypower.devices.interface import DeviceError, Telemetry
-from raypower.sim.gpu import MAX_CAP_W, MIN_CAP_W, WAITING_W, GpuModel
+from raypower.sim.gpu import MAX_CAP_W, MIN_CAP_W, NOMINAL_MHZ, WAITING_W, GpuModel
 
 # Like an H100's, the power sensor gives a mean over about a second.
 _SENSOR_LAG_S = 1.0
-
-
-def is_simulated(device_id: str) -> bool:
-    return re.fullmatch(r"sim-\w+-\d+", device_id) is not None
+_CPU_ZONE = {
+    "name": "package-0",
+    "enabled": "1",
+    "constraint_0_name": "long_term",
+    "constraint_0_power_limit_uw": "400000000",
+}
 
 
 @dataclass
@@ -31,6 +34,7 @@ class _State:
     power_w: float
     as_of_s: float
     busy_until_s: float
+    energy_j: float = 0.0
 
     @property
     def model(self) -> GpuModel:
@@ -40,6 +44,7 @@ class _State:
         elapsed_s = max(0.0, now_s - self.as_of_s)
         busy_s = min(max(0.0, self.busy_until_s - self.as_of_s), elapsed_s)
         for draw_w, span_s in ((self.cap_w, busy_s), (WAITING_W, elapsed_s - busy_s)):
+            self.energy_j += draw_w * span_s
             self.temp_c = self.model.temp_after_c(self.temp_c, draw_w, span_s)
             self.power_w = draw_w + (self.power_w - draw_w) * math.exp(-span_s / _SENSOR_LAG_S)
         self.as_of_s = now_s
@@ -83,6 +88,8 @@ class SimulatedGpu:
             state = self._now()
             state.cap_w = cap_w
             self._save(state)
+            with self._path.with_suffix(".writes").open("a") as writes:
+                print(self._clock(), cap_w, file=writes)
 
     def enforced_w(self) -> float | None:
         return None
@@ -98,7 +105,10 @@ class SimulatedGpu:
         return Telemetry(
             power_w=state.power_w,
             clock_mhz=state.model.clock_mhz(state.cap_w, state.temp_c),
+            nominal_mhz=NOMINAL_MHZ,
             temp_c=state.temp_c,
+            throttle=("power",),
+            energy_j=state.energy_j,
         )
 
     def compute(self, work_s: float) -> float:
@@ -133,23 +143,44 @@ class SimulatedGpu:
             raise DeviceError(f"cannot write simulated GPU {self.id}: {error}") from error
 
 
-def open_simulated(folder: Path, device_id: str) -> SimulatedGpu:
-    """A GPU of the simulated node whose state is in `folder`."""
-    if not is_simulated(device_id):
-        raise DeviceError(f"{device_id!r} is not a simulated GPU")
-    return SimulatedGpu(folder, device_id)
+class SimulatedHost:
+    """The simulated GPUs whose state is in `folder`, and a CPU whose limit changes nothing."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        zone = folder / "sys/class/powercap/intel-rapl:0"
+        zone.mkdir(parents=True, exist_ok=True)
+        for name, text in _CPU_ZONE.items():
+            if not (zone / name).exists():
+                (zone / name).write_text(text)
+        self.cpus = Cpus(folder / "sys")
+
+    def open(self, device_id: str) -> SimulatedGpu:
+        if not re.fullmatch(r"sim-\w+-\d+", device_id):
+            raise DeviceError(f"{device_id!r} is not a simulated GPU")
+        return SimulatedGpu(self._folder, device_id)
+
+    def gpu_ids(self) -> list[str]:
+        return sorted(path.stem for path in self._folder.glob("sim-*.json"))
+
+    def rest(self) -> None:
+        """There is no driver to let go of."""
+
+
+def installed(folder: Path, node_id: str, node_index: int, slot: int) -> SimulatedGpu:
+    gpu = SimulatedGpu(folder, f"sim-{node_id[:6]}-{slot}")
+    gpu.install(GpuModel.at(node_index, slot))
+    return gpu
 
 
 @contextmanager
 def occupy(folder: Path, node_id: str, node_index: int) -> Iterator[SimulatedGpu]:
     """Use the node's first simulated GPU that no other worker is using."""
     for slot in itertools.count():
-        gpu = SimulatedGpu(folder, f"sim-{node_id[:6]}-{slot}")
-        with (folder / f"{gpu.id}.user").open("a") as user:
+        with (folder / f"slot-{slot}.user").open("a") as user:
             try:
                 fcntl.flock(user, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 continue
-            gpu.install(GpuModel.at(node_index, slot))
-            yield gpu
+            yield installed(folder, node_id, node_index, slot)
             return

@@ -4,9 +4,9 @@ import sys
 from pathlib import Path
 
 from raypower.keeper.journal import JournalError
-from raypower.keeper.server import start
+from raypower.keeper.launch import leave_running
 
 try:
-    start(Path(sys.argv[1]))
+    leave_running(Path(sys.argv[1]))
 except (JournalError, OSError) as error:
     sys.exit(str(error))

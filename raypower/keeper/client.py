@@ -1,54 +1,70 @@
-"""An agent's side of the keeper's socket."""
+"""A client's side of the keeper's socket."""
 
-import os
+import hashlib
+import shutil
 import socket
 import subprocess
 import sys
+import tempfile
+import time
+from contextlib import suppress
 from pathlib import Path
 
-from pydantic import ValidationError
+import msgspec
 
 from raypower.keeper.folder import SOCKET
-from raypower.keeper.messages import MAX_MESSAGE_BYTES, Report, Request
+from raypower.keeper.messages import MOST_BYTES, Report, Request
 
 _TIMEOUT_S = 10.0
 _START_TIMEOUT_S = 30.0
-_TRIES = 3
+_TRIES = 4
+_PACKAGE = Path(__file__).parents[1]
+# The parts of the package that a keeper runs.
+_CODE = ("*.py", "keeper/*.py", "devices/*.py", "control/*.py", "sim/*.py")
 
 
 class KeeperError(Exception):
-    """The keeper could not be started, or did not answer."""
+    """The keeper could not be started, did not answer, or refused."""
+
+
+class KeeperAbsent(KeeperError):
+    """Nothing listens at its socket."""
+
+
+def exchange(path: Path, request: Request) -> Report:
+    try:
+        with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as lines:
+            connection.settimeout(_TIMEOUT_S)
+            connection.connect(str(path))
+            connection.sendall(msgspec.json.encode(request) + b"\n")
+            report = msgspec.json.decode(lines.readline(8 * MOST_BYTES), type=Report)
+    except (FileNotFoundError, ConnectionError, msgspec.DecodeError) as error:
+        raise KeeperAbsent(f"no keeper answers at {path}: {error}") from None
+    except PermissionError:
+        raise KeeperError(f"{path} is closed to this user; add it to the keeper's group") from None
+    except OSError as error:
+        raise KeeperError(f"the keeper at {path} does not answer: {error}") from None
+    if report.error:
+        raise KeeperError(report.error)
+    return report
 
 
 def ask(folder: Path, request: Request) -> Report:
-    """Send a request to the node's keeper, starting one if none is running."""
-    tries = 0
-    while True:
-        tries += 1
-        try:
-            return _exchange(folder / SOCKET, request)
-        except (OSError, ValidationError) as error:
-            if tries == _TRIES or isinstance(error, TimeoutError):
-                raise KeeperError(f"the keeper in {folder} does not answer: {error}") from error
+    """Send a request to the folder's keeper, starting one if none is running."""
+    for tries in range(_TRIES - 1):
+        with suppress(KeeperAbsent):
+            return exchange(folder / SOCKET, request)
+        # One that is about to exit, or to listen, still has the lock.
+        time.sleep(0.2 * tries)
         _start(folder)
-
-
-def _exchange(path: Path, request: Request) -> Report:
-    with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as lines:
-        connection.settimeout(_TIMEOUT_S)
-        connection.connect(str(path))
-        connection.sendall(request.model_dump_json().encode() + b"\n")
-        return Report.model_validate_json(lines.readline(MAX_MESSAGE_BYTES))
+    return exchange(folder / SOCKET, request)
 
 
 def _start(folder: Path) -> None:
     try:
         started = subprocess.run(
             [sys.executable, "-m", "raypower.keeper", str(folder)],
-            # From here, `-m` finds this very copy of raypower, however it was shipped.
-            cwd=Path(__file__).parents[2],
-            # NumPy's thread pool would only make the keeper's fork unsafe.
-            env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
+            cwd=_own_copy(folder),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -59,3 +75,24 @@ def _start(folder: Path) -> None:
     if started.returncode:
         cause = started.stderr.strip().rpartition("\n")[2]
         raise KeeperError(f"cannot start a keeper in {folder}: {cause}")
+
+
+def _own_copy(folder: Path) -> Path:
+    """A folder with the keeper's code. Ray can evict the one that a job shipped raypower in."""
+    sources = {
+        path.relative_to(_PACKAGE): path.read_bytes()
+        for pattern in _CODE
+        for path in sorted(_PACKAGE.glob(pattern))
+    }
+    if not sources and (copies := list(folder.glob("code-*"))):
+        return max(copies, key=lambda copy: copy.stat().st_mtime)
+    copy = folder / f"code-{hashlib.sha256(b''.join(sources.values())).hexdigest()[:12]}"
+    if not copy.exists():
+        draft = Path(tempfile.mkdtemp(dir=folder))
+        for name, source in sources.items():
+            (draft / "raypower" / name).parent.mkdir(parents=True, exist_ok=True)
+            (draft / "raypower" / name).write_bytes(source)
+        with suppress(OSError):  # Another agent was first.
+            draft.rename(copy)
+        shutil.rmtree(draft, ignore_errors=True)
+    return copy

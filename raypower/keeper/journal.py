@@ -1,58 +1,113 @@
 """The journal: what a keeper must know to undo its writes, on disk before it makes them."""
 
-import os
+import time
 from pathlib import Path
-from typing import Literal
+from typing import Protocol
 
-from pydantic import BaseModel, ValidationError
+import msgspec
+from msgspec import Struct
 
 from raypower.control.ledger import GrantId
+from raypower.durable import replace_file
 from raypower.keeper.process import Process
+
+FORMAT = 1
 
 
 class JournalError(Exception):
-    """The journal exists and cannot be understood."""
+    """The journal exists, and is not this release's to read."""
 
 
-class Entry(BaseModel):
-    """One claimed device. Once `ended`, it stays only until it is back at `found_w`."""
+class Entry(Struct, kw_only=True, frozen=True):
+    """One claimed limit, in its own unit: watts, or MHz for cpufreq.
 
+    `earlier` has the targets before this one that the device may still hold. Once `ended`, the
+    entry stays only until the device is back at `found`.
+    """
+
+    session: str
     owner: str
-    worker: Process
-    found_w: float
-    floor_w: float
-    ceiling_w: float
-    target_w: float
+    worker: Process | None = None
+    found: float
+    floor: float
+    ceiling: float
+    target: float
+    earlier: tuple[float, ...] = ()
     ended: bool = False
+    lost: bool = False
+
+    def aimed_at(self, target: float) -> "Entry":
+        if target == self.target:
+            return self
+        earlier = tuple({*self.earlier, self.target})
+        return msgspec.structs.replace(self, target=target, earlier=earlier)
 
 
-class Journal(BaseModel):
-    version: Literal[1] = 1
+class Session(Struct, kw_only=True, frozen=True):
+    """One client's Ray node: its last grant, and the administrator's budgets that it is under."""
+
     grant: GrantId | None = None
+    regime: str | None = None
+
+
+class Journal(Struct, kw_only=True, frozen=True):
+    """`barred` has the jobs and the regimes that `restore` has turned away."""
+
+    format: int = FORMAT
+    boot: str = ""
+    sessions: dict[str, Session] = {}
     entries: dict[str, Entry] = {}
+    barred: tuple[str, ...] = ()
 
-    @classmethod
-    def load(cls, path: Path) -> "Journal":
+
+class Store(Protocol):
+    warnings: list[str]
+
+    def load(self) -> Journal: ...
+
+    def save(self, journal: Journal) -> None:
+        """Whole or not at all. Raises `OSError`."""
+
+
+class JournalFile:
+    def __init__(self, path: Path, boot: str) -> None:
+        self._path, self._boot = path, boot
+        self.warnings: list[str] = []
+
+    def load(self) -> Journal:
+        """A journal that cannot be trusted leads to no write."""
         try:
-            return cls.model_validate_json(path.read_bytes())
-        except FileNotFoundError:
-            return cls()
-        except ValidationError as error:
+            journal = read(self._path)
+        except msgspec.DecodeError as error:
+            kept = self._path.replace(self._path.with_suffix(f".damaged-{time.time_ns()}"))
+            self.warnings.append(
+                f"the keeper's journal was damaged ({error}), and is kept as {kept}. Caps that it "
+                "listed stay as they are; `raypower doctor` says how to reset them"
+            )
+            journal = None
+        # A reboot resets every cap, and an administrator may have set others since.
+        return journal if journal and journal.boot == self._boot else Journal(boot=self._boot)
+
+    def save(self, journal: Journal) -> None:
+        replace_file(self._path, msgspec.json.format(msgspec.json.encode(journal)))
+
+
+class _Stamp(Struct):
+    format: int
+
+
+def read(path: Path) -> Journal | None:
+    """Raises `msgspec.DecodeError` if it is damaged."""
+    try:
+        content = path.read_bytes()
+    except FileNotFoundError:
+        return None
+    try:
+        if (found := msgspec.json.decode(content, type=_Stamp).format) > FORMAT:
             raise JournalError(
-                f"{path} is damaged or from a later release ({error.errors()[0]['msg']}); "
-                "check the caps that it lists, then move it away"
-            ) from None
-
-    def save(self, path: Path) -> None:
-        """Replace the file whole or not at all, and return once it would survive a power cut."""
-        draft = path.with_suffix(".draft")
-        with draft.open("w") as file:
-            file.write(self.model_dump_json(indent=2))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+                f"{path} has format {found}, from a later release of raypower; "
+                "install that release, or a newer one"
+            )
+        return msgspec.json.decode(content, type=Journal)
+    except UnicodeDecodeError as error:
+        raise msgspec.DecodeError(str(error)) from None

@@ -1,59 +1,92 @@
-"""What an agent and a keeper say to each other: one line of JSON each way, per connection."""
+"""What an agent and a keeper say to each other: one line of JSON each way, per connection.
 
-from typing import Literal
+A reader passes over fields that it does not know. `VERSION` changes only when that would be wrong.
+"""
 
-from pydantic import BaseModel, ConfigDict
+from typing import Annotated
+
+from msgspec import Meta, Struct
 
 from raypower.control.ledger import Grant, GrantId, Seat
 from raypower.devices.interface import Telemetry
 from raypower.keeper.process import Process
 
-MAX_MESSAGE_BYTES = 1 << 20
+VERSION = 1
+MOST_BYTES = 1 << 17
+
+_Few = Meta(max_length=256)
+_Watts = Annotated[float, Meta(gt=0)]
 
 
-class Message(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+class Claim(Struct, kw_only=True):
+    """Opts a device in for as long as `worker` lives, with its job's limits. Moves no cap.
 
-
-class Claim(Message):
-    """Opts a device in for as long as `worker` lives, with its job's limits. Writes no cap."""
+    With no worker, it is opted in for an administrator's budget.
+    """
 
     seat: Seat
-    worker: Process
-    min_cap_w: float | None = None
-    max_cap_w: float | None = None
+    worker: Process | None = None
+    min_cap_w: _Watts | None = None
+    max_cap_w: _Watts | None = None
 
 
-class Request(Message):
-    """Carried out in the order of its fields. Repeating one does no harm."""
+class Request(Struct, kw_only=True):
+    """Repeating one does no harm. Each Ray `node` has its own order of grants.
 
-    version: Literal[1] = 1
-    release: list[Seat] = []
-    claim: list[Claim] = []
+    `borrower` is the owner for whom the CPUs are claimed. `inventory` reads every GPU.
+    """
+
+    version: int = VERSION
+    node: Annotated[str, Meta(max_length=128)] = ""
     grant: Grant | None = None
-    read: list[str] = []
+    release: Annotated[list[Seat], _Few] = []
+    claim: Annotated[list[Claim], _Few] = []
+    borrower: str | None = None
+    read: Annotated[list[str], _Few] = []
+    inventory: bool = False
+    restore: bool = False
+    force: bool = False
 
 
-class Hold(Message):
-    """A claimed device. `high_w` is the highest of its read-back, target and write in flight."""
+class Hold(Struct, kw_only=True, gc=False):
+    """A claimed device. `high_w` is the highest of its read-back, target and write in flight.
+
+    Once another writer has changed it, it is `lost`, and is not written again.
+    """
 
     owner: str
     found_w: float
     floor_w: float
     ceiling_w: float
     high_w: float
+    lost: bool = False
 
 
-class DeviceReport(Message):
+class DeviceReport(Struct, kw_only=True, gc=False):
     cap_w: float | None = None
+    range_w: tuple[float, float] | None = None
     telemetry: Telemetry = Telemetry()
     hold: Hold | None = None
     error: str | None = None
 
 
-class Report(Message):
-    """Has every device that was asked about or is held, and why any claim was refused."""
+class Report(Struct, kw_only=True):
+    """Has every device that was asked about or is held, and why any claim was refused.
 
+    `error` is why the whole request was refused. `restored` has what `restore` did to each device.
+    """
+
+    version: int = VERSION
+    error: str | None = None
     acknowledged: GrantId | None = None
+    regime: str | None = None
+    group: str | None = None
     devices: dict[str, DeviceReport] = {}
     refused: list[tuple[Seat, str]] = []
+    warnings: list[str] = []
+    restored: list[tuple[str, bool, str]] = []
+
+
+def loan_id(node: str) -> str:
+    """A node's CPUs count as one device, whose cap is minus the watts that they lend."""
+    return f"cpus@{node}"

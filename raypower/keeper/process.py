@@ -1,26 +1,114 @@
-"""A process, named so that a reused pid is not taken for it."""
+"""Processes and peers, named so that a reused pid is not taken for them."""
 
+import os
+import socket
+import struct
+import sys
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
-# The boot time that psutil reports is in whole seconds, and moves when the clock is set.
-_SLACK_S = 2.0
+_SO_PEERGROUPS = 59
+_FIRST_PID_NAMESPACE = "pid:[4026531836]"
 
 
 @dataclass(frozen=True)
 class Process:
+    """`started` is in the kernel's ticks since boot, which setting the clock does not move."""
+
     pid: int
-    started_after_boot_s: float
+    started: int
 
     @classmethod
-    def of(cls, pid: int) -> "Process":
-        boot_s = psutil.boot_time()
-        return cls(pid, psutil.Process(pid).create_time() - boot_s)
+    def of(cls, pid: int) -> "Process | None":
+        """None if it has exited."""
+        if sys.platform != "linux":
+            with suppress(psutil.Error):
+                found = psutil.Process(pid)
+                return cls(pid, int(found.create_time())) if found.status() != "zombie" else None
+            return None
+        try:
+            with open(f"/proc/{pid}/stat", "rb") as file:  # noqa: PTH123 (a third of the cost)
+                fields = file.read().rpartition(b")")[2].split()
+        except (FileNotFoundError, ProcessLookupError):
+            return None
+        # A zombie's other threads may still be running.
+        exited = fields[0] in b"ZX" and int(fields[17]) <= 1
+        return None if exited else cls(pid, int(fields[19]))
+
+    @classmethod
+    def current(cls) -> "Process":
+        process = cls.of(os.getpid())
+        assert process
+        return process
 
     def is_alive(self) -> bool:
-        try:
-            gap_s = Process.of(self.pid).started_after_boot_s - self.started_after_boot_s
-            return abs(gap_s) < _SLACK_S and psutil.Process(self.pid).status() != "zombie"
-        except psutil.NoSuchProcess:
-            return False
+        return Process.of(self.pid) == self
+
+
+@dataclass(frozen=True)
+class Peer:
+    """Who is at the other end of a socket, as the kernel tells it.
+
+    Pods often share a uid, so a client is a uid in one PID namespace.
+    """
+
+    uid: int
+    groups: tuple[int, ...] = ()
+    namespace: str = ""
+
+    @classmethod
+    def myself(cls) -> "Peer":
+        return cls(os.geteuid(), (), _namespace("self"))
+
+    @classmethod
+    def at(cls, connection: socket.socket) -> "Peer":
+        if sys.platform != "linux":
+            return cls.myself()
+        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        pid, uid, gid = struct.unpack("iII", credentials)
+        groups = b""
+        with suppress(OSError):
+            groups = connection.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, 1024)
+        return cls(uid, (gid, *memoryview(groups).cast("I")), _namespace(pid))
+
+    @property
+    def is_administrator(self) -> bool:
+        return self.uid in (0, os.geteuid()) and self.namespace == _namespace("self")
+
+    def find(self, worker: Process) -> Process | None:
+        """This peer's worker as the keeper sees it. None if it has exited, or is not the peer's."""
+        if sys.platform != "linux":
+            return worker if worker.is_alive() else None
+        nearby = self.namespace == _namespace("self")
+        for pid in [worker.pid] if nearby else psutil.pids():
+            with suppress(OSError, KeyError):
+                found = Process.of(pid)
+                if found and found.started == worker.started and self._is_own(pid, worker.pid):
+                    return found
+        return None
+
+    def _is_own(self, pid: int, own_pid: int) -> bool:
+        lines = Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines()
+        status = {key: value.split() for key, _, value in (s.partition(":") for s in lines)}
+        seen = int(status.get("NSpid", [str(pid)])[-1]), int(status["Uid"][1]), _namespace(pid)
+        return seen == (own_pid, self.uid, self.namespace)
+
+
+def sees_host_pids() -> bool:
+    """Whether pids here are the ones that a GPU's driver reports."""
+    return _namespace("self") == _FIRST_PID_NAMESPACE
+
+
+def boot_id() -> str:
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{psutil.boot_time() // 60:.0f}"
+
+
+def _namespace(pid: int | str) -> str:
+    with suppress(OSError):
+        return str(Path(f"/proc/{pid}/ns/pid").readlink())
+    return ""

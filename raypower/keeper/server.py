@@ -1,73 +1,117 @@
-"""The keeper's process: one per node, serving a Unix socket and watching the workers."""
+"""The keeper's socket. No client, however slow, holds up the watch on the workers."""
 
-import fcntl
-import functools
 import logging
 import os
-import select
+import selectors
 import socket
 import time
-from pathlib import Path
+from dataclasses import dataclass, field
 
-from pydantic import ValidationError
+import msgspec
 
-from raypower.devices.registry import open_device
+from raypower.devices.interface import Host
 from raypower.keeper.core import Keeper
-from raypower.keeper.folder import JOURNAL, LOCK, LOG, SOCKET
-from raypower.keeper.messages import MAX_MESSAGE_BYTES, Request
+from raypower.keeper.messages import MOST_BYTES, VERSION, Report, Request
+from raypower.keeper.process import Peer
 
 log = logging.getLogger(__name__)
 
-_WATCH_PERIOD_S = 0.2
-_CLIENT_TIMEOUT_S = 2.0
-_IDLE_EXIT_S = 20.0
+_WATCH_PERIOD_S = 0.5
+_CLIENT_TIMEOUT_S = 5.0
+_MOST_CONNECTIONS_EACH = 16
 
 
-def start(folder: Path) -> None:
-    """Leave a keeper running for `folder`, unless one is. Start-up errors reach the caller."""
-    with (folder / LOCK).open("a") as lock, socket.socket(socket.AF_UNIX) as listener:
+class _Stamp(msgspec.Struct):
+    version: int
+
+
+@dataclass
+class _Caller:
+    peer: Peer
+    since_s: float
+    received: bytearray = field(default_factory=bytearray)
+
+
+class Server:
+    """Answers root, the keeper's own user, and the members of `gid`."""
+
+    def __init__(
+        self, keeper: Keeper, host: Host, listener: socket.socket, gid: int | None = None
+    ) -> None:
+        self._keeper, self._host, self._listener, self._gid = keeper, host, listener, gid
+        self._callers: dict[socket.socket, _Caller] = {}
+        self._selector = selectors.DefaultSelector()
+        listener.setblocking(False)
+        self._selector.register(listener, selectors.EVENT_READ)
+
+    def serve(self, idle_exit_s: float = float("inf")) -> None:
+        self._keeper.sensors.start()
+        asked_s = watched_s = time.monotonic()
+        self._keeper.watch()
+        while self._keeper.holds_devices or time.monotonic() - asked_s < idle_exit_s:
+            for key, _ in self._selector.select(_WATCH_PERIOD_S):
+                asked_s = time.monotonic()
+                assert isinstance(key.fileobj, socket.socket)
+                try:
+                    self._turn(key.fileobj)
+                except OSError as error:
+                    log.warning("dropped a connection: %s", error)
+                    self._drop(key.fileobj)
+            if (now_s := time.monotonic()) - watched_s >= _WATCH_PERIOD_S:
+                watched_s = now_s
+                self._tend(now_s)
+
+    def _tend(self, now_s: float) -> None:
+        self._keeper.watch()
+        for connection, caller in list(self._callers.items()):
+            if now_s - caller.since_s > _CLIENT_TIMEOUT_S:
+                self._drop(connection)
+        if self._keeper.sensors.is_idle and not self._keeper.holds_devices:
+            self._host.rest()
+
+    def _turn(self, ready: socket.socket) -> None:
+        if ready is self._listener:
+            connection, _ = ready.accept()
+            connection.setblocking(False)
+            peer = Peer.at(connection)
+            if sum(c.peer == peer for c in self._callers.values()) >= _MOST_CONNECTIONS_EACH:
+                connection.close()
+                return
+            self._callers[connection] = _Caller(peer, time.monotonic())
+            self._selector.register(connection, selectors.EVENT_READ)
+            return
+        caller, part = self._callers[ready], ready.recv(MOST_BYTES)
+        caller.received += part
+        if part.endswith(b"\n") or len(caller.received) > MOST_BYTES:
+            ready.sendall(msgspec.json.encode(self._answer(caller)) + b"\n")
+        elif part:
+            return
+        self._drop(ready)
+
+    def _answer(self, caller: _Caller) -> Report:
+        peer = caller.peer
+        if peer.uid not in (0, os.geteuid()) and self._gid not in peer.groups:
+            return Report(error=f"uid {peer.uid} is not in the keeper's group, gid {self._gid}")
+        if len(caller.received) > MOST_BYTES:
+            return Report(error=f"a request may have {MOST_BYTES} bytes, and this has more")
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return
-        keeper = Keeper(folder / JOURNAL, functools.partial(open_device, folder))
-        (folder / SOCKET).unlink(missing_ok=True)
-        listener.bind(str(folder / SOCKET))
-        listener.listen()
-        # Ray kills an actor's children, even in a session of their own. It misses a grandchild
-        # whose parent has exited.
-        if os.fork():
-            return
-        lock.truncate(0)
-        print(os.getpid(), file=lock, flush=True)
-        _detach(folder / LOG)
-        _serve(keeper, listener)
+            version = msgspec.json.decode(caller.received, type=_Stamp).version
+            if version != VERSION:
+                return Report(
+                    error=f"the keeper speaks version {VERSION}, and its client {version}; "
+                    "upgrade raypower for the older one, and start it again"
+                )
+            request = msgspec.json.decode(caller.received, type=Request)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            return Report(error=f"the keeper cannot read the request: {error}")
+        try:
+            return self._keeper.handle(request, peer)
+        except Exception as error:
+            # Whatever a request does, the watch must go on.
+            log.exception("a request failed")
+            return Report(error=f"the keeper failed: {type(error).__name__}: {error}")
 
-
-def _detach(log_path: Path) -> None:
-    os.setsid()
-    os.chdir("/")
-    with log_path.open("a") as log_file:
-        os.dup2(log_file.fileno(), 1)
-        os.dup2(log_file.fileno(), 2)
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-
-
-def _serve(keeper: Keeper, listener: socket.socket) -> None:
-    asked_s = time.monotonic()
-    while keeper.holds_devices or time.monotonic() - asked_s < _IDLE_EXIT_S:
-        keeper.watch()
-        if select.select([listener], [], [], _WATCH_PERIOD_S)[0]:
-            asked_s = time.monotonic()
-            try:
-                _answer(keeper, listener)
-            except (OSError, ValidationError) as error:
-                log.warning("dropped a request: %s", error)
-
-
-def _answer(keeper: Keeper, listener: socket.socket) -> None:
-    connection, _ = listener.accept()
-    with connection, connection.makefile("rb") as lines:
-        connection.settimeout(_CLIENT_TIMEOUT_S)
-        request = Request.model_validate_json(lines.readline(MAX_MESSAGE_BYTES))
-        connection.sendall(keeper.handle(request).model_dump_json().encode() + b"\n")
+    def _drop(self, connection: socket.socket) -> None:
+        if self._callers.pop(connection, None):
+            self._selector.unregister(connection)
+            connection.close()

@@ -1,0 +1,56 @@
+"""What an administrator lets a keeper do. These win over any job's settings."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from raypower.devices.interface import Device, DeviceError
+from raypower.keeper.messages import Claim
+from raypower.keeper.process import sees_host_pids
+
+_LEAST_RANGE_W = 10.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    """With `above_found` off and no `max_cap_w`, no job can raise a cap above the value found."""
+
+    min_cap_w: float | None = None
+    max_cap_w: float | None = None
+    devices: Collection[str] | None = None
+    cpus: bool = True
+    above_found: bool = True
+    group: str | None = None
+
+    def bounds_w(
+        self, claim: Claim, device: Device, found_w: float, workers: Collection[int]
+    ) -> tuple[float, float]:
+        """The floor and the ceiling. `workers` are the pids of the claim's job."""
+        name = claim.seat.device
+        if self.devices is not None and name not in self.devices:
+            raise DeviceError(f"{name} is not among the devices that this host's keeper may cap")
+        if why := device.shared():
+            raise DeviceError(f"{name} cannot be capped alone: {why}")
+        if claim.worker:
+            _check_alone(name, set(device.users()), set(workers))
+        lowest_w, highest_w = device.range_w()
+        if highest_w - lowest_w < _LEAST_RANGE_W:
+            raise DeviceError(f"{name} takes caps only from {lowest_w:g} to {highest_w:g} W")
+        allowed_w = self.max_cap_w or (highest_w if self.above_found else found_w)
+        floor_w = max(lowest_w, self.min_cap_w or 0.0, claim.min_cap_w or 0.0)
+        ceiling_w = min(
+            highest_w, allowed_w, claim.max_cap_w or found_w, device.enforced_w() or highest_w
+        )
+        if floor_w > ceiling_w:
+            raise DeviceError(
+                f"the job's and the keeper's min_cap_w and max_cap_w leave {name} no cap: "
+                f"its floor would be {floor_w:g} W and its ceiling {ceiling_w:g} W"
+            )
+        return floor_w, ceiling_w
+
+
+def _check_alone(name: str, users: set[int], workers: set[int]) -> None:
+    # From inside a container, the job's own workers have pids that the keeper cannot match.
+    unmatched = 0 if sees_host_pids() or users & workers else len(workers)
+    if len(users - workers) > unmatched:
+        pids = ", ".join(map(str, sorted(users - workers)))
+        raise DeviceError(f"{name} is shared with another job (pid {pids})")
