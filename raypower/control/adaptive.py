@@ -26,6 +26,7 @@ _LEAST_STEPS = 2
 _UNSURE = 0.1
 # With the slowdown's standard error above this, only a baseline can tell which way to move.
 _BLIND = 0.03
+_SHALLOW = 0.04
 _DRIFT = 0.03
 _PATIENCE_STEPS = 30
 # Baseline blocks: their aim for the slowdown's standard error, their length, and their spacing.
@@ -170,7 +171,9 @@ class Adaptive:
             2 * math.sqrt(slowdown.noise / steps), 0.002, self._config.max_slowdown / 5
         )
         lost = lost and self._landed_steps > 3 * _LEAST_STEPS and self._rested_steps > 2 * steps
-        if not (self._is_tuned and (lost or self._rested_steps >= self._rest_steps)):
+        # Shallow cuts can hide little slowdown, so they are checked less often.
+        due = self._rested_steps >= self._rest_steps * (4 if self._cuts().max() < _SHALLOW else 1)
+        if not (self._is_tuned and (lost or due)):
             return False
         self._rested_steps = 0
         self._rest_steps = min(3 * self._rest_steps, _LONGEST_REST_STEPS)

@@ -12,7 +12,7 @@ from raypower.sim.scenario import Event, Scenario
 _HOST_SHARE, _HOST_JITTER = 0.003, 0.1
 _MARK_NOISE_S = 0.0002
 _POWER_NOISE, _CLOCK_NOISE, _TEMP_NOISE_C = 0.01, 0.004, 0.5
-_THROTTLES: tuple[tuple[Throttle, ...], ...] = ((), ("power",), ("thermal",))
+_THROTTLES: tuple[tuple[Throttle, ...], ...] = ((), ("power",), ("thermal",), ("external",))
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +58,7 @@ class SimulatedCluster:
         step_s = float(line.step_s)
         self._temp_c = self.fleet.temp_after_c(self._temp_c, power_w, step_s)
         blur_s = _MARK_NOISE_S * self._random.standard_normal(line.marks_s.shape)
+        kinds = running.capped + 2 * running.hot + 3 * running.held
         sample = Sample(
             step=self.steps,
             step_s=step_s,
@@ -66,9 +67,10 @@ class SimulatedCluster:
             power_w=power_w * (1 + _POWER_NOISE * noise[2]),
             clock_mhz=running.clock_mhz * (1 + _CLOCK_NOISE * noise[3]),
             temp_c=self._temp_c + _TEMP_NOISE_C * noise[4],
-            throttle=[_THROTTLES[kind] for kind in (running.capped + 2 * running.hot).tolist()],
+            throttle=[_THROTTLES[kind] for kind in kinds.tolist()],
         )
         self.steps += 1
+        self.work_s = self.work_s * (1 + scenario.drift_per_h * scenario.step_s / 3600)
         return sample, Truth(step_s, power_w, running.clock_mhz, step_s - start_s - line.busy_s)
 
     def lay_out(
@@ -85,10 +87,21 @@ class SimulatedCluster:
     def _befall(self, event: Event, start_s: Floats) -> None:
         if event.kind in ("checkpoint", "slow-loader"):
             start_s[event.gpu] += event.size * self.scenario.step_s
-        elif self.steps == event.step and event.kind == "fan-failure":
-            self.fleet.heating_c_per_w[event.gpu] /= 1 - event.size
         elif self.steps == event.step:
-            self.work_s = self._uneven_work_s(self.scenario.step_s * (1 + event.size))
+            self._change(event)
+
+    def _change(self, event: Event) -> None:
+        fleet, scenario = self.fleet, self.scenario
+        if event.kind == "fan-failure":
+            fleet.heating_c_per_w[event.gpu] /= 1 - event.size
+        elif event.kind == "poor-chip":
+            fleet.appetite[event.gpu] *= 1 + event.size
+        elif event.kind == "outside-limit":
+            fleet.outside_limit_w[event.gpu] = (1 - event.size) * scenario.part.max_w
+        elif event.kind == "more-work":
+            self.work_s[event.gpu] *= 1 + event.size
+        else:
+            self.work_s = self._uneven_work_s(scenario.step_s * (1 + event.size))
 
     def _uneven_work_s(self, step_s: float) -> Floats:
         unevenness = self.scenario.uneven * self._random.standard_normal(len(self.gpus))

@@ -32,6 +32,7 @@ class Running:
     clock_mhz: Floats
     capped: NDArray[np.bool_]
     hot: NDArray[np.bool_]
+    held: NDArray[np.bool_]
 
 
 class Fleet:
@@ -42,6 +43,7 @@ class Fleet:
         count = scenario.gpus
         self.node = np.arange(count) // scenario.gpus_per_node
         self.waiting_w = _WAITING_SHARE * part.max_w
+        self.outside_limit_w = np.full(count, np.inf)
         self._reach_w = (scenario.reach or np.inf) * part.max_w
 
         spread = part.spread if scenario.spread is None else scenario.spread
@@ -56,24 +58,25 @@ class Fleet:
         # no plausible difference in power would explain the spread, hence the least elasticity.
         elasticity = max(0.2, part.curve.elasticity_at(part.max_w))
         deviation = np.log1p(spread) / _RANGE_OF_8 / elasticity
-        self._appetite = np.exp(deviation * (silicon + _BETWEEN_NODES * batch))
+        self.appetite = np.exp(deviation * (silicon + _BETWEEN_NODES * batch))
 
     def run(self, cap_w: Floats, temp_c: Floats) -> Running:
         part, curve = self._part, self._part.curve
         allowed_w = part.max_w * np.maximum(0.3, 1 - _THROTTLE_PER_C * (temp_c - _LIMIT_C))
-        limit_w = np.minimum(cap_w, allowed_w)
+        limit_w = np.minimum(np.minimum(cap_w, allowed_w), self.outside_limit_w)
         typical_c = _INLET_C + _RISE_AT_MAX_C * limit_w / part.max_w
         leak_w = _LEAK_PER_C * part.max_w * (temp_c - typical_c)
-        offered_w = np.maximum(limit_w - leak_w, 0.1 * limit_w) / self._appetite
+        offered_w = np.maximum(limit_w - leak_w, 0.1 * limit_w) / self.appetite
         used_w = np.minimum(offered_w, self._reach_w)
         speed = curve.speed_at(used_w)
         limited = offered_w < self._reach_w
         return Running(
             speed=speed,
-            draw_w=curve.draw_at_w(used_w) * self._appetite + leak_w,
+            draw_w=curve.draw_at_w(used_w) * self.appetite + leak_w,
             clock_mhz=part.nominal_mhz * speed ** (1 / _SPEED_PER_CLOCK),
-            capped=limited & (cap_w <= allowed_w),
-            hot=limited & (cap_w > allowed_w),
+            capped=limited & (limit_w == cap_w),
+            hot=limited & (limit_w < np.minimum(cap_w, self.outside_limit_w)),
+            held=limited & (limit_w < cap_w) & (limit_w == self.outside_limit_w),
         )
 
     def steady_c(self, draw_w: Floats) -> Floats:

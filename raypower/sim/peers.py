@@ -12,8 +12,8 @@ from raypower.control.values import Floats
 class PerNode:
     """One controller for each node, with its share of the budget, as the paper runs its rule."""
 
-    def __init__(self, config: Config, gpus: Sequence[Gpu]) -> None:
-        start_w = Controller(config, gpus).caps_w
+    def __init__(self, config: Config, gpus: Sequence[Gpu], start_w: Floats | None = None) -> None:
+        start_w = Controller(config, gpus).caps_w if start_w is None else start_w
         nodes = np.array([gpu.node for gpu in gpus])
         self._members = [np.flatnonzero(nodes == node) for node in dict.fromkeys(nodes.tolist())]
         self._controllers = [
@@ -23,7 +23,7 @@ class PerNode:
             )
             for members in self._members
         ]
-        self.caps_w = start_w
+        self.caps_w: Floats = start_w
 
     def observe(self, sample: Sample) -> None:
         marks_s, cap_w = np.asarray(sample.marks_s), np.asarray(sample.cap_w)

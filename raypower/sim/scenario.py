@@ -5,15 +5,23 @@ from typing import Literal
 
 from raypower.sim.parts import PARTS, Part
 
-EventKind = Literal["fan-failure", "checkpoint", "slow-loader", "workload-change"]
+EventKind = Literal[
+    "fan-failure",
+    "checkpoint",
+    "slow-loader",
+    "workload-change",
+    "more-work",
+    "poor-chip",
+    "outside-limit",
+]
 
 
 @dataclass(frozen=True)
 class Event:
     """Lasts from `step` for `steps`, or for good. `gpu` is the one that it strikes.
 
-    `size` is the share of cooling lost, the stall or the loader's delay in steps' worth of time,
-    or the share by which the work grows.
+    `size` is a share: of the cooling lost, of a step that a stall or a loader adds, by which the
+    work or a chip's need for power grows, or of the highest cap that a BMC withholds.
     """
 
     kind: EventKind
@@ -32,7 +40,7 @@ class Scenario:
 
     `spread` replaces the part's own. With `reach`, the workload draws no more than that share of
     the highest cap. Caps land `cap_delay_steps` after they are asked for, or with None, when the
-    heartbeats would bring them.
+    heartbeats would bring them. `drift_per_h` is the share by which the work grows in an hour.
     """
 
     part: Part = PARTS["h100"]
@@ -42,6 +50,7 @@ class Scenario:
     spread: float | None = None
     uneven: float = 0.0
     jitter: float = 0.003
+    drift_per_h: float = 0.0
     reach: float | None = None
     found_w: float | None = None
     step_s: float = 0.8
