@@ -1,5 +1,6 @@
 """How raypower's actors are named, started and ended."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -7,9 +8,22 @@ import ray
 
 NAMESPACE = "raypower"
 CALL_TIMEOUT_S = 15.0
+# After a death, whoever is replacing the actor on purpose goes first.
+_GRACE_S = 2.0
 
 
-def get_or_start(actor_class: type, name: str, node_id: str, *, max_restarts: int) -> Any:
+def placed_on(node_id: str) -> dict[str, Any]:
+    return {
+        "num_cpus": 0,
+        "label_selector": {"ray.io/node-id": node_id},
+        # Otherwise Tune captures it into a trial's placement group, and kills it with that.
+        "scheduling_strategy": "DEFAULT",
+    }
+
+
+def get_or_start(
+    actor_class: type, name: str, node_id: str, *arguments: Any, max_restarts: int
+) -> Any:
     """A handle to the detached actor of this name, started on the given node if it is missing."""
     return (
         ray.remote(actor_class)
@@ -19,18 +33,23 @@ def get_or_start(actor_class: type, name: str, node_id: str, *, max_restarts: in
             get_if_exists=True,
             lifetime="detached",
             max_restarts=max_restarts,
-            num_cpus=0,
-            label_selector={"ray.io/node-id": node_id},
-            # Otherwise Tune captures it into a trial's placement group, and kills it with that.
-            scheduling_strategy="DEFAULT",
+            **placed_on(node_id),
         )
-        .remote()
+        .remote(*arguments)
     )
 
 
 def exit_for_good() -> None:
     """End the calling actor, from any of its threads, and free its name."""
     ray.kill(ray.get_runtime_context().current_actor, no_restart=True)
+
+
+def live_nodes() -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"]]
+
+
+def node_index(node_id: str) -> int:
+    return sorted(node["NodeID"] for node in live_nodes()).index(node_id)
 
 
 class Link:
@@ -45,6 +64,7 @@ class Link:
             return self._call(method, arguments)
         except ray.exceptions.ActorDiedError:
             self._handle = None
+            time.sleep(_GRACE_S)
             return self._call(method, arguments)
 
     def _call(self, method: str, arguments: tuple[Any, ...]) -> Any:

@@ -1,4 +1,4 @@
-"""The agent actor: one on each node that has a worker."""
+"""The agent actor: one on each node that has a worker, or that the coordinator has work for."""
 
 import functools
 import logging
@@ -7,64 +7,88 @@ import threading
 import time
 from typing import Any
 
+import psutil
 import ray
 
-from raypower.cluster import actors
-from raypower.cluster.coordinator import start_coordinator
-from raypower.cluster.messages import Batch, Receipt
+from raypower.cluster import actors, metrics
+from raypower.cluster.messages import SIMULATED, Batch, Heartbeat, Reply, pack, unpack
 from raypower.cluster.node import Node
 from raypower.control.ledger import HEARTBEAT_S
-from raypower.keeper.client import KeeperError, ask
-from raypower.keeper.folder import node_folder
+from raypower.devices import simulated
+from raypower.keeper import client, folder
 from raypower.keeper.messages import Report, Request
 
 log = logging.getLogger(__name__)
 
 _STARTING_HEARTBEAT_S = 0.25
 # An idle actor keeps the autoscaler from removing its node.
-_IDLE_EXIT_S = 30.0
+_IDLE_EXIT_S = 15.0
 
 
 class NodeAgent:
-    """Beats while its node has workers, and exits soon after the last one's cap is restored."""
+    """Beats while it is needed, and exits soon after."""
 
-    def __init__(self) -> None:
-        node_id = ray.get_runtime_context().get_node_id()
-        self._node = Node(
-            node_id,
-            socket.gethostname(),
-            functools.partial(_ask_keeper, node_id),
-            functools.partial(actors.Link(start_coordinator).call, "heartbeat"),
-        )
+    def __init__(self, key: str, start_coordinator: Any) -> None:
+        self._node_id, self._simulated = key.removesuffix(SIMULATED), key.endswith(SIMULATED)
+        self._coordinator = actors.Link(start_coordinator)
+        self._node = Node(key, socket.gethostname(), self._ask_keeper, self._send)
+        self._gauges = metrics.DeviceGauges()
+        self._installed = 0
+        self._cpu_use: tuple[float, float | None] = (time.monotonic(), None)
         threading.Thread(target=self._beat, daemon=True).start()
 
-    def post(self, batch: Batch) -> Receipt:
-        return self._node.post(batch)
+    def post(self, batch: bytes) -> bytes:
+        return pack(self._node.post(unpack(batch, Batch)))
+
+    def summon(self) -> None:
+        self._node.summon()
 
     def _beat(self) -> None:
         used_s, failing = time.monotonic(), False
-        while self._node.has_workers or time.monotonic() - used_s < _IDLE_EXIT_S:
-            if self._node.has_workers:
-                used_s = time.monotonic()
+        psutil.cpu_percent()
+        while self._node.is_needed or time.monotonic() - used_s < _IDLE_EXIT_S:
+            began_s = time.monotonic()
+            if self._node.is_needed:
+                used_s = began_s
             try:
-                self._node.beat(time.monotonic())
+                self._node.beat(began_s, self._measure_cpu_use(began_s))
+                self._gauges.show(self._node.report)
                 failing = False
             except Exception as error:
                 if not failing:
                     log.warning("raypower: a heartbeat failed, so caps stay as they are: %s", error)
                 failing = True
-            self._node.urgent.wait(_STARTING_HEARTBEAT_S if self._node.is_starting else HEARTBEAT_S)
+            period_s = _STARTING_HEARTBEAT_S if self._node.is_starting else HEARTBEAT_S
+            self._node.urgent.wait(max(0.05, began_s + period_s - time.monotonic()))
         actors.exit_for_good()
 
+    def _measure_cpu_use(self, now_s: float) -> float | None:
+        if now_s - self._cpu_use[0] >= HEARTBEAT_S / 2:
+            self._cpu_use = (now_s, psutil.cpu_percent() / 100)
+        return self._cpu_use[1]
 
-def start_agent() -> Any:
-    """A handle to the calling node's agent, which is started if it is missing."""
-    node_id = ray.get_runtime_context().get_node_id()
-    return actors.get_or_start(NodeAgent, f"agent-{node_id}", node_id, max_restarts=0)
+    def _send(self, heartbeat: Heartbeat) -> Reply:
+        return unpack(self._coordinator.call("heartbeat", pack(heartbeat)), Reply)
+
+    def _ask_keeper(self, request: Request) -> Report:
+        try:
+            if self._simulated:
+                return self._ask_simulated(request)
+            if service := folder.service_socket():
+                return client.exchange(service, request)
+            return client.ask(folder.host_folder(), request)
+        except OSError as error:
+            raise client.KeeperError(str(error)) from error
+
+    def _ask_simulated(self, request: Request) -> Report:
+        home = folder.simulated_folder(self._node_id)
+        for slot in range(self._installed, self._node.reply.inventory or 0):
+            simulated.installed(home, self._node_id, actors.node_index(self._node_id), slot)
+            self._installed = slot + 1
+        return client.ask(home, request)
 
 
-def _ask_keeper(node_id: str, request: Request) -> Report:
-    try:
-        return ask(node_folder(node_id), request)
-    except OSError as error:
-        raise KeeperError(str(error)) from error
+def start_agent(key: str, start_coordinator: Any) -> Any:
+    """A handle to a node's agent, which is started if it is missing."""
+    start = functools.partial(actors.get_or_start, NodeAgent, f"agent-{key}", max_restarts=0)
+    return start(key.removesuffix(SIMULATED), key, start_coordinator)

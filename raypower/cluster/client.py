@@ -1,23 +1,125 @@
-"""Querying the coordinator."""
+"""Querying and steering the coordinator."""
 
-from typing import Any
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import ray
 
-from raypower.cluster import actors, coordinator, view
+from raypower.cluster import actors, relay, view
+from raypower.cluster.messages import PROTOCOL
+from raypower.config import ConfigError
+
+Fields = dict[str, Any]
+
+_POLL_S = 0.2
 
 
-def state() -> dict[str, Any]:
-    """The running and recent jobs, as a plain dict. It starts no cluster and no coordinator.
+class Line(Protocol):
+    """A way to reach the coordinator."""
+
+    def state(self) -> Fields: ...
+
+    def send(self, request: Fields) -> Fields: ...
+
+
+class DriverLine:
+    """As a Ray driver. If Ray is not initialised, it joins the cluster at `RAY_ADDRESS` or here."""
+
+    def __init__(self) -> None:
+        if not ray.is_initialized():
+            ray.init(address="auto")
+
+    def state(self) -> Fields:
+        try:
+            handle = ray.get_actor(relay.NAME, namespace=actors.NAMESPACE)
+            call = handle.state.options(max_task_retries=3).remote()
+            found: Any = ray.get(call, timeout=2 * actors.CALL_TIMEOUT_S)
+        except (ValueError, ray.exceptions.ActorDiedError):
+            return view.no_coordinator()
+        return dict(found)
+
+    def send(self, request: Fields) -> Fields:
+        return relay.send(request)
+
+
+def command(line: Line, verb: str, arguments: Fields, **manner: bool) -> Fields:
+    """Raises `ConfigError` with the coordinator's reason if it refuses."""
+    answer = line.send({"protocol": PROTOCOL, "verb": verb, "arguments": arguments, **manner})
+    if "error" in answer:
+        raise ConfigError(answer["error"])
+    return answer
+
+
+def await_state(line: Line, is_done: Callable[[Fields], bool], wait_s: float) -> Fields:
+    """The first state that `is_done`, or the last within the time."""
+    deadline_s = time.monotonic() + wait_s
+    while not is_done(now := line.state()) and time.monotonic() < deadline_s:
+        time.sleep(_POLL_S)
+    return now
+
+
+def change_budget(line: Line, level: str, watts: object, wall: bool, wait_s: float) -> list[Fields]:
+    """Returns the budgets of that level, once they are in force or the time is up."""
+    job = command(line, "budget", {"level": level, "watts": watts, "wall": wall}).get("job")
+    kind, _, name = level.partition(":")
+
+    def budgets(now: Fields) -> list[Fields]:
+        if job:
+            return [b for j in now["jobs"] if j["id"] == job for b in j["budgets"][:1]]
+        return [b for b in now["budgets"] if b["level"] == kind and _is_called(b, name)]
+
+    def is_done(now: Fields) -> bool:
+        return all(budget["status"] != "pending" for budget in budgets(now))
+
+    return budgets(await_state(line, is_done, wait_s))
+
+
+def change_mode(line: Line, job: str, mode: str, wait_s: float) -> Fields:
+    """Returns the job's state, once its bid for control has been answered or the time is up."""
+    job_id = command(line, "mode", {"job": job, "mode": mode})["job"]
+
+    def find(now: Fields) -> Fields:
+        return next((dict(job) for job in now["jobs"] if job["id"] == job_id), {})
+
+    return find(await_state(line, lambda now: find(now).get("phase", "starting") != "starting", wait_s))
+
+
+def _is_called(budget: Fields, name: str) -> bool:
+    is_node = budget["level"] == "node" and budget["name"].startswith(name)
+    return is_node or (name or None) in (budget["name"], budget["host"])
+
+
+def state() -> Fields:
+    """The budgets and the running and recent jobs, as a plain dict. It starts nothing.
 
     If Ray is not initialised, it joins the cluster at `RAY_ADDRESS`, or else the one on this
-    machine, and raises `ConnectionError` if there is none.
+    machine, and raises `ConnectionError` if there is none. So do the functions below.
     """
-    if not ray.is_initialized():
-        ray.init(address="auto")
-    try:
-        handle = ray.get_actor(coordinator.NAME, namespace=actors.NAMESPACE)
-        found: Any = ray.get(handle.state.remote(), timeout=actors.CALL_TIMEOUT_S)
-    except (ValueError, ray.exceptions.ActorDiedError):
-        return view.no_coordinator()
-    return dict(found)
+    return DriverLine().state()
+
+
+def set_budget(
+    level: str, watts: float | str | None, *, wall: bool = False, wait_s: float = 15.0
+) -> list[Fields]:
+    """Set the budget of `cluster`, `group:NAME`, `node:NAME` or `job:NAME`. None removes it.
+
+    Returns that level's budgets as `state()` has them, once in force or after `wait_s`.
+    An impossible budget raises `ConfigError`.
+    """
+    return change_budget(DriverLine(), level, watts, wall, wait_s)
+
+
+def set_mode(job: str, mode: str, *, wait_s: float = 15.0) -> Fields:
+    """Change the mode of the running job of this id or name. Returns the job's state."""
+    return change_mode(DriverLine(), job, mode, wait_s)
+
+
+def pause(job: str) -> None:
+    """Freeze a running job's caps."""
+    command(DriverLine(), "pause", {"job": job})
+
+
+def resume(job: str) -> None:
+    """Let a paused job's caps move again."""
+    command(DriverLine(), "resume", {"job": job})

@@ -1,75 +1,279 @@
 """The coordinator's record of one `fit()`, across its attempts."""
 
 from collections import deque
+from collections.abc import MutableMapping
+from typing import Any
 
+import numpy as np
+
+import raypower
 from raypower.cluster.attempt import Attempt
-from raypower.cluster.messages import Batch, Heartbeat, JobSpec, Outcome
-from raypower.control.ledger import Ledger
+from raypower.cluster.messages import (
+    Announcement,
+    Crew,
+    Heartbeat,
+    JobSpec,
+    Orders,
+    Outcome,
+    Verdict,
+)
+from raypower.cluster.saved import Changes
+from raypower.cluster.sites import Site
+from raypower.cluster.steering import Steering
+from raypower.config import Config, ConfigError
+from raypower.control.diagnosis import diagnose
+from raypower.control.ledger import Ledger, Seat
+from raypower.control.recent import Recent
+from raypower.control.values import Floats
+from raypower.report.recorder import Recorder
 
 _DRIVER_SILENCE_S = 10.0
+_NO_MARKS_S = 120.0
 _DECISIONS_KEPT = 20
-_ATTEMPTS_KEPT = 4
+_SAME_CAPS = {"gpu-realloc", "cpu-slosh"}
 
 
 class Job:
-    def __init__(self, spec: JobSpec, ledger: Ledger, now_s: float) -> None:
-        self.spec = spec
-        self.attempts: dict[str, Attempt] = {}
+    """Takes control once every rank's device is held, or only observes and says why.
+
+    `learned` is shared with other jobs. Under an administrator's budgets, whoever has the tree
+    gives a new `steering` its shares.
+    """
+
+    def __init__(
+        self,
+        spec: JobSpec,
+        changes: Changes,
+        ledger: Ledger,
+        learned: MutableMapping[str, dict[str, float]],
+        now_s: float,
+    ) -> None:
+        self.spec, self.changes = spec, changes
+        self.attempt: Attempt | None = None
+        self.steering: Steering | None = None
         self.restarts = 0
-        # (step, reason)
-        self.decisions: deque[tuple[int, str]] = deque(maxlen=_DECISIONS_KEPT)
-        self._ledger = ledger
-        self._outcome: Outcome | None = None
+        self.decisions: deque[dict[str, Any]] = deque(maxlen=_DECISIONS_KEPT)
+        self.recorder = Recorder()
+        self.driver = Announcement(job=spec)
+        self.proof: dict[str, Any] | None = None
+        self._ledger, self._learned = ledger, learned
+        self._past: deque[str] = deque(maxlen=64)
         self._driver_heard_s = now_s
+        self._unknown: str | None = None
+        try:
+            self.config = Config(**spec.settings | changes.settings)
+        except ConfigError as error:
+            self.config = Config()
+            self._unknown = (
+                f"the coordinator runs raypower {raypower.__version__}, and cannot use the job's "
+                f"settings ({error}); run `raypower up --replace` with the job's release"
+            )
 
-    def hear_driver(self, outcome: Outcome | None, now_s: float) -> None:
-        self._driver_heard_s = now_s
-        self._outcome = self._outcome or outcome
+    @property
+    def is_frozen(self) -> bool:
+        """A paused job's next attempt is still brought under its budget."""
+        attempt = self.attempt
+        return self.changes.paused and bool(attempt and (attempt.verdict or attempt.inherited))
 
-    def hear_worker(self, heartbeat: Heartbeat, batch: Batch, now_s: float) -> Attempt:
-        attempt = self.attempts.get(batch.worker.attempt)
-        if attempt is None:
-            self.restarts += bool(self.attempts)
-            for old in list(self.attempts.values())[: 1 - _ATTEMPTS_KEPT]:
-                self.attempts.pop(old.id).end()
-            attempt = Attempt(batch.worker, self._ledger, now_s)
-            self.attempts[attempt.id] = attempt
-        self.decisions.extend((d.step, d.reason) for d in attempt.hear(heartbeat, batch, now_s))
-        return attempt
+    def hear_driver(self, announcement: Announcement, now_s: float) -> None:
+        self.driver, self._driver_heard_s = announcement, now_s
+        if announcement.outcome:
+            self.end_attempt(now_s)
 
-    def current(self) -> Attempt | None:
-        """The newest attempt, preferring one that has not ended."""
-        newest_first = reversed(self.attempts.values())
-        return max(newest_first, key=lambda attempt: not attempt.ended, default=None)
+    def hear_crew(
+        self, site: Site, heartbeat: Heartbeat, crew: Crew, now_s: float
+    ) -> tuple[Orders, dict[Seat, float]]:
+        """Returns the crew's orders, and the caps wanted for it."""
+        if crew.attempt in self._past:
+            return Orders(verdict=Verdict(controlled=False)), {}
+        attempt = self._attempt_of(crew, now_s)
+        samples = attempt.hear(site, crew, now_s)
+        self._judge(attempt, site, heartbeat, crew, now_s)
+        for sample in samples:
+            if self.steering and not self.is_frozen and (decision := self.steering.observe(sample)):
+                self.settle(decision.reason, now_s)
+            tuned_from_w = self.steering.controller.baseline_w if self.steering else None
+            self.recorder.see(sample, attempt.recent, tuned_from_w, now_s)
+        steering, wanted_w = self.steering, {}
+        if steering and not self.is_frozen:
+            wanted_w = steering.wanted_w(site.key, (member.rank for member in crew.members))
+        borrow = bool(steering and steering.borrows(site.key))
+        return attempt.orders(self.changes.turn, self.config.mode != "observe", borrow), wanted_w
+
+    def tend(self, now_s: float) -> None:
+        if self.outcome(now_s):
+            self.end_attempt(now_s)
+        elif self.steering and not self.is_frozen and (why := self.steering.tend(now_s)):
+            self.settle(why, now_s)
+
+    def settle(self, reason: str, now_s: float) -> None:
+        """Whatever has changed the controller's caps, they are now wanted for this reason."""
+        if self.steering and self.attempt and (caps_w := self.steering.settle()) is not None:
+            self._note(reason, caps_w, now_s)
+
+    def change(self, changes: Changes, now_s: float) -> None:
+        """The caller has checked and saved them."""
+        before, self.config = self.config, Config(**self.spec.settings | changes.settings)
+        bids, self.changes, steering = changes.turn != self.changes.turn, changes, self.steering
+        if self.attempt and (bids or self.config.mode != before.mode):
+            keeps = steering and {before.mode, self.config.mode} == _SAME_CAPS
+            if self.config.mode == "observe" or not steering:
+                self._let_go("the mode is now observe", now_s)
+                self.attempt.verdict, self.attempt.inherited = None, False
+            else:
+                steering.close()
+                self._steer(self.attempt, steering.controller.tuned_w if keeps else None, now_s)
+        elif steering and self.config.budget_w != before.budget_w:
+            steering.set_budget(self.config)
+        if not self.is_frozen:
+            self.settle("the job's settings have changed", now_s)
+
+    def end_attempt(self, now_s: float) -> None:
+        if self.steering and self.steering.controller.has_shares:
+            tuned_w = self.steering.controller.tuned_w.round().tolist()
+            ids = (gpu.id for gpu in self.steering.gpus)
+            self._learned.pop(self._lesson, None)
+            self._learned[self._lesson] = dict(zip(ids, tuned_w, strict=True))
+        self._let_go("the workers have exited", now_s)
+        if self.attempt:
+            self.attempt.ended = True
 
     def outcome(self, now_s: float) -> Outcome | None:
         """How it ended, if it has. A killed driver says nothing, so its silence must."""
-        if self._outcome:
-            return self._outcome
-        if now_s - self._driver_heard_s < _DRIVER_SILENCE_S:
-            return None
-        return None if any(a.is_live(now_s) for a in self.attempts.values()) else "stopped"
+        if self.driver.outcome or now_s - self._driver_heard_s < _DRIVER_SILENCE_S:
+            return self.driver.outcome
+        return None if self.attempt and self.attempt.is_live(now_s) else "stopped"
 
     def phase(self, now_s: float) -> str:
+        attempt = self.attempt
         if outcome := self.outcome(now_s):
             return outcome
-        attempt = self.current()
         if attempt and attempt.ended:
             return "between-attempts"
         if attempt is None or attempt.verdict is None:
             return "starting"
         if not attempt.verdict.controlled:
             return "observing"
-        return "warming-up" if (attempt.step or 0) < attempt.config.warmup_steps else "balancing"
+        if self.changes.paused:
+            return "paused"
+        return "warming-up" if (attempt.step or 0) < self.config.warmup_steps else "balancing"
 
-    def warnings(self) -> list[str]:
-        attempt = self.current()
+    def diagnosis(self) -> dict[str, Any] | None:
+        if not self.attempt or self.attempt.problem:
+            return None
+        devices = sorted(self.attempt.devices.items())
+        nominal_mhz = [device.telemetry.nominal_mhz for _, device in devices]
+        return diagnose(self.attempt.recent.picture(), nominal_mhz)
+
+    def warnings(self, now_s: float) -> list[str]:
+        attempt = self.attempt
         if attempt is None:
             return []
-        if attempt.verdict and attempt.verdict.problem:
-            return [f"no caps are controlled: {attempt.verdict.problem}"]
-        warnings = [attempt.advice] if attempt.advice else []
-        config = self.spec.config
-        if config.mode == "gpu-red" and "max_slowdown" in config.model_fields_set:
-            warnings.append("the lit-silicon policy evens out the pace, and ignores max_slowdown")
-        return warnings + [r.device.error for r in attempt.ranks.values() if r.device.error]
+        warnings = self.steering.advice() if self.steering else []
+        if problem := attempt.problem or (attempt.verdict and attempt.verdict.problem):
+            return [f"the job only observes: {problem}"]
+        if attempt.step is None and attempt.is_live(now_s) and now_s - attempt.began_s > _NO_MARKS_S:
+            warnings.append(
+                "no marks have arrived, so nothing is balanced. If training has begun, call "
+                "raypower.watch(model), or raypower.mark() and raypower.step()"
+            )
+        warnings += [device.error for device in attempt.devices.values() if device.error]
+        for site in {rank.site.key: rank.site for rank in attempt.ranks.values()}.values():
+            warnings += site.warnings
+        return list(dict.fromkeys(warnings))[:_DECISIONS_KEPT]
+
+    @property
+    def _lesson(self) -> str:
+        return f"{self.spec.name} ({self.config.mode})"
+
+    def _attempt_of(self, crew: Crew, now_s: float) -> Attempt:
+        if self.attempt is None or self.attempt.id != crew.attempt:
+            if self.attempt:
+                self.end_attempt(now_s)
+                self._past.append(self.attempt.id)
+                self.restarts += 1
+            self.attempt = Attempt(crew, Recent(self.config.aggregate), now_s)
+        return self.attempt
+
+    def _judge(
+        self, attempt: Attempt, site: Site, heartbeat: Heartbeat, crew: Crew, now_s: float
+    ) -> None:
+        turn, told = self.changes.turn, crew.verdict
+        if attempt.ended:
+            self.end_attempt(now_s)
+            return
+        if attempt.verdict and not attempt.verdict.controlled:
+            return
+        if told and told.turn == turn and not attempt.verdict:
+            attempt.inherited |= told.controlled
+        if (problem := self._problem(attempt, site, heartbeat, crew)) or self.config.mode == "observe":
+            self._give_up(attempt, problem, now_s)
+            return
+        if self.steering is None:
+            self._steer(attempt, None, now_s)
+        if attempt.verdict or not (steering := self.steering):
+            return
+        fits = not any(map(steering.shortfall_w, steering.budgets))
+        if attempt.inherited or (steering.controller.has_shares and fits):
+            attempt.verdict = Verdict(controlled=True, turn=turn)
+
+    def _problem(self, attempt: Attempt, site: Site, heartbeat: Heartbeat, crew: Crew) -> str | None:
+        if self._unknown or self.config.mode == "observe":
+            return self._unknown
+        if crew.verdict and crew.verdict.turn == self.changes.turn and crew.verdict.problem:
+            return crew.verdict.problem
+        # Once under control, a job rides out a keeper's absence with its caps as they are.
+        if heartbeat.keeper_error and not (attempt.verdict or attempt.inherited):
+            return heartbeat.keeper_error
+        owner = attempt.owner(self.changes.turn)
+        for member in crew.members:
+            if member.device is None:
+                return (
+                    f"rank {member.rank} has no GPU; give the trainer GPUs, "
+                    'or set devices="simulated" to try raypower without'
+                )
+            if refusal := site.refused.get((owner, member.device)):
+                return f"rank {member.rank}: {refusal}"
+        return attempt.problem
+
+    def _steer(self, attempt: Attempt, start_w: Floats | None, now_s: float) -> None:
+        owner = attempt.owner(self.changes.turn)
+        if (gpus := attempt.held_gpus(owner)) is None:
+            self.steering = None
+            return
+        learned = self._learned.get(self._lesson, {})
+        if self.steering is None and attempt.inherited:
+            start_w = attempt.held_w()
+        elif self.steering is None and learned.keys() == {gpu.id for gpu in gpus}:
+            start_w = np.array([learned[gpu.id] for gpu in gpus])
+        sites = {rank.site.key: rank.site for rank in attempt.ranks.values()}
+        try:
+            self.steering = Steering(owner, self.config, gpus, sites, self._ledger, start_w)
+        except ConfigError as error:
+            self._give_up(attempt, str(error), now_s)
+            return
+        if self._ledger.regime is None:
+            self.steering.controller.set_shares(())
+            self.settle(self.opening(), now_s)
+
+    def opening(self) -> str:
+        """The reason for a steering's first caps."""
+        resumed = self.steering and self.steering.controller.is_resumed
+        return f"{self.config.mode} {'goes on from what was learned' if resumed else 'begins'}"
+
+    def _give_up(self, attempt: Attempt, problem: str | None, now_s: float) -> None:
+        attempt.verdict = Verdict(controlled=False, problem=problem, turn=self.changes.turn)
+        self._let_go(problem or "the mode is observe", now_s)
+
+    def _let_go(self, why: str, now_s: float) -> None:
+        if self.steering:
+            self.proof = self.steering.controller.proof or self.proof
+            self.steering.close()
+            self.steering = None
+            to = "pass to the cluster" if self._ledger.regime else "go back as found"
+            self._note(f"the caps {to}: {why}", None, now_s)
+
+    def _note(self, reason: str, caps_w: Floats | None, now_s: float) -> None:
+        step = (self.attempt and self.attempt.step) or 0
+        self.decisions.append({"step": step, "reason": reason})
+        self.recorder.note_change(step, reason, caps_w, now_s)

@@ -1,28 +1,41 @@
-"""What travels over Ray: steps go from worker to agent to coordinator, and grants come back."""
+"""What travels over Ray: steps go from worker to agent to coordinator, and grants come back.
 
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+Messages go as MessagePack, and a reader passes over fields that it does not know. So releases
+work together for as long as they share `PROTOCOL`.
+"""
 
-from raypower.config import Config
-from raypower.control.ledger import Grant, GrantId, Seat
-from raypower.keeper.messages import DeviceReport
+from typing import Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+import raypower
+from raypower.control.ledger import Grant
+from raypower.keeper.messages import Report
 from raypower.keeper.process import Process
 
+PROTOCOL = 1
+# The key of a node's simulated GPUs, which have an agent and a keeper of their own.
+SIMULATED = "+simulated"
+
 Outcome = Literal["finished", "failed", "stopped"]
+Message = TypeVar("Message")
 
 
-@dataclass(frozen=True, kw_only=True)
-class JobSpec:
+class VersionError(Exception):
+    """The two ends are releases that cannot work together."""
+
+
+class JobSpec(Struct, kw_only=True, frozen=True):
     """One `fit()`. It rides with every report, so a restarted actor needs no memory."""
 
     id: str
     name: str
-    config: Config
+    settings: dict[str, Any]
     started_s: float
 
 
-@dataclass(frozen=True, kw_only=True)
-class Worker:
+class Worker(Struct, kw_only=True, frozen=True):
     """One rank of one attempt. Ray Train begins a new attempt after a failure or a resize."""
 
     job: JobSpec
@@ -32,60 +45,124 @@ class Worker:
     process: Process
     device: str | None
 
-    @property
-    def seat(self) -> Seat | None:
-        return Seat(self.attempt, self.device) if self.device else None
 
+class Step(Struct, array_like=True, gc=False):
+    """One rank's step. `start_s` is on its node's monotonic clock; the agent adds `cap_w`.
 
-class Step(NamedTuple):
-    """One rank's step. `start_s` is on its node's monotonic clock; the agent adds `cap_w`."""
+    `phases_s` is its forward pass, backward pass, and wait at the last collective.
+    """
 
     number: int
     start_s: float
     step_s: float
     marks_s: tuple[float, ...]
+    phases_s: tuple[float | None, float | None, float | None] = (None, None, None)
     cap_w: float | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Batch:
+class Batch(Struct, kw_only=True):
     """A worker's news for its agent. A `problem` is a reason to control nothing."""
 
     worker: Worker
-    steps: list[Step] = field(default_factory=list)
+    steps: list[Step] = []
     problem: str | None = None
     ended: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
-class Verdict:
-    """How an attempt's start went: its caps are under control, or else it only observes."""
+class Verdict(Struct, kw_only=True, frozen=True):
+    """How a bid for control went. Each return from `observe` is a new `turn`."""
 
     controlled: bool
     problem: str | None = None
+    turn: int = 0
 
 
-@dataclass(frozen=True, kw_only=True)
-class Receipt:
-    """An agent's answer to a batch. `done`: the worker's end is reported, and its cap restored."""
+class Receipt(Struct, kw_only=True):
+    """An agent's answer to a batch. `done`: the worker's end is reported, and its cap let go."""
 
     verdict: Verdict | None = None
     done: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
-class Heartbeat:
+class Member(Struct, array_like=True, gc=False):
+    rank: int
+    device: str | None
+    steps: list[Step]
+    problem: str | None = None
+    ended: bool = False
+
+
+class Crew(Struct, kw_only=True):
+    """An attempt's workers on one node, and the last verdict that they were given."""
+
+    job: JobSpec
+    attempt: str
+    world_size: int
+    members: list[Member]
+    verdict: Verdict | None = None
+
+
+class Heartbeat(Struct, kw_only=True):
+    """`report` is None if the keeper was not asked, or gave `keeper_error`."""
+
     node: str
     host: str
     number: int
-    acknowledged: GrantId | None
-    devices: dict[str, DeviceReport]
-    batches: list[Batch]
+    crews: list[Crew] = []
+    report: Report | None = None
+    keeper_error: str | None = None
+    cpu_use: float | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Reply:
-    """The answer to a heartbeat. `verdicts` has those of the node's attempts that have one."""
+class Orders(Struct, kw_only=True, frozen=True):
+    """An attempt's devices are to be held for `owner`, or let go. `borrow` claims the CPUs too."""
 
-    grant: Grant
-    verdicts: dict[str, Verdict]
+    owner: str | None = None
+    borrow: bool = False
+    verdict: Verdict | None = None
+
+
+class Reply(Struct, kw_only=True):
+    """`inventory` is None, or the number of simulated GPUs to install before all are listed.
+
+    `adopt` has idle devices to hold for the cluster. `stay` keeps an agent with no workers.
+    """
+
+    grant: Grant | None = None
+    orders: dict[str, Orders] = {}
+    inventory: int | None = None
+    adopt: list[str] = []
+    stay: bool = False
+
+
+class Announcement(Struct, kw_only=True):
+    """A driver's word. `received` is the last line of the job's record that it has."""
+
+    job: JobSpec
+    received: tuple[int, int] = (0, 0)
+    outcome: Outcome | None = None
+    record: str | None = None
+    summary: str | None = None
+
+
+class Bulletin(Struct, kw_only=True):
+    warnings: list[str] = []
+    lines: list[bytes] = []
+    last: tuple[int, int] = (0, 0)
+
+
+def pack(message: Struct) -> bytes:
+    return bytes([PROTOCOL]) + msgspec.msgpack.encode(message)
+
+
+def unpack(packed: bytes, kind: type[Message]) -> Message:
+    if packed[0] != PROTOCOL:
+        raise VersionError(mismatch(packed[0]))
+    return msgspec.msgpack.decode(memoryview(packed)[1:], type=kind)
+
+
+def mismatch(protocol: object) -> str:
+    return (
+        f"raypower {raypower.__version__} speaks protocol {PROTOCOL}, and was sent {protocol}. "
+        "Install one release everywhere, then run `raypower up --replace`"
+    )

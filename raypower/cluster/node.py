@@ -5,8 +5,18 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from raypower.cluster.messages import Batch, Heartbeat, Receipt, Reply, Step, Verdict, Worker
-from raypower.control.ledger import Grant
+from raypower.cluster.messages import (
+    Batch,
+    Crew,
+    Heartbeat,
+    Member,
+    Orders,
+    Receipt,
+    Reply,
+    Step,
+    Worker,
+)
+from raypower.control.ledger import CLUSTER, Seat
 from raypower.keeper.client import KeeperError
 from raypower.keeper.messages import Claim, Report, Request
 
@@ -15,39 +25,52 @@ _STEPS_KEPT = 1024
 
 @dataclass
 class _Tenant:
+    """Until it has `orders`, nothing is claimed or released: a new agent must change nothing."""
+
     worker: Worker
     steps: deque[Step] = field(default_factory=lambda: deque(maxlen=_STEPS_KEPT))
     # (since when, cap), newest last
     caps_w: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=32))
     problem: str | None = None
-    verdict: Verdict | None = None
+    orders: Orders | None = None
     ended: bool = False
 
     @property
-    def wants_control(self) -> bool:
-        refused = self.problem or (self.verdict and not self.verdict.controlled)
-        return self.worker.job.config.mode != "observe" and not (self.ended or refused)
+    def owner(self) -> str | None:
+        return self.orders.owner if self.orders and not (self.ended or self.problem) else None
 
-    def claim(self) -> Claim:
-        config = self.worker.job.config
+    def claim(self) -> Claim | None:
+        if not (self.owner and self.worker.device):
+            return None
+        settings = self.worker.job.settings
         return Claim(
-            seat=self.worker.seat,
+            seat=Seat(self.owner, self.worker.device),
             worker=self.worker.process,
-            min_cap_w=config.min_cap_w,
-            max_cap_w=config.max_cap_w,
+            min_cap_w=settings.get("min_cap_w"),
+            max_cap_w=settings.get("max_cap_w"),
         )
+
+    def held(self, report: Report) -> Seat | None:
+        device = report.devices.get(self.worker.device or "")
+        if device and device.hold and device.hold.owner.startswith(f"{self.worker.attempt}#"):
+            return Seat(device.hold.owner, self.worker.device or "")
+        return None
+
+    def release(self, report: Report) -> Seat | None:
+        seat = self.held(report)
+        return seat if seat and (self.orders or self.ended) and seat.owner != self.owner else None
 
     def note_cap(self, now_s: float, cap_w: float | None) -> None:
         if cap_w is not None and not (self.caps_w and self.caps_w[-1][1] == cap_w):
             self.caps_w.append((now_s, cap_w))
 
     def drain(self) -> list[Step]:
-        steps = [step._replace(cap_w=self._cap_at_w(step.start_s)) for step in self.steps]
+        steps = list(self.steps)
         self.steps.clear()
+        for step in steps:
+            middle_s = step.start_s + step.step_s / 2
+            step.cap_w = next((w for at_s, w in reversed(self.caps_w) if at_s <= middle_s), None)
         return steps
-
-    def _cap_at_w(self, when_s: float) -> float | None:
-        return next((cap_w for since_s, cap_w in reversed(self.caps_w) if since_s <= when_s), None)
 
 
 class Node:
@@ -55,28 +78,33 @@ class Node:
 
     def __init__(
         self,
-        node_id: str,
+        key: str,
         host: str,
         ask_keeper: Callable[[Request], Report],
         send: Callable[[Heartbeat], Reply],
     ) -> None:
-        self._id, self._host, self._ask_keeper, self._send = node_id, host, ask_keeper, send
+        self._key, self._host, self._ask_keeper, self._send = key, host, ask_keeper, send
         self._lock = threading.Lock()
         self._tenants: dict[tuple[str, int], _Tenant] = {}
         self._done: deque[tuple[str, int]] = deque(maxlen=1024)
-        self._grant: Grant | None = None
+        self.report = Report()
+        self.reply = Reply(stay=True)
         # Set when a heartbeat should not wait for its period.
         self.urgent = threading.Event()
 
     @property
-    def has_workers(self) -> bool:
-        return bool(self._tenants)
+    def is_needed(self) -> bool:
+        return bool(self._tenants) or self.reply.stay
 
     @property
     def is_starting(self) -> bool:
         """Whether a worker is waiting for its verdict."""
         with self._lock:
-            return any(t.wants_control and not t.verdict for t in self._tenants.values())
+            return any(t.orders and not t.orders.verdict for t in self._tenants.values())
+
+    def summon(self) -> None:
+        self.reply.stay = True
+        self.urgent.set()
 
     def post(self, batch: Batch) -> Receipt:
         key = (batch.worker.attempt, batch.worker.rank)
@@ -89,81 +117,67 @@ class Node:
             tenant.steps.extend(batch.steps)
             tenant.problem = tenant.problem or batch.problem
             tenant.ended |= batch.ended
-            return Receipt(verdict=tenant.verdict)
+            return Receipt(verdict=tenant.orders.verdict if tenant.orders else None)
 
-    def beat(self, now_s: float) -> None:
+    def beat(self, now_s: float, cpu_use: float | None = None) -> None:
         """Pass the last grant to the keeper, and the keeper's report to the coordinator.
 
         `now_s` is the node's monotonic time. It numbers the heartbeat, across agents' restarts.
         """
         self.urgent.clear()
+        if not self.is_needed:
+            return
         with self._lock:
             tenants = dict(self._tenants)
+            request = self._request(tenants)
+        heartbeat = Heartbeat(node=self._key, host=self._host, number=int(now_s * 1e6))
+        heartbeat.cpu_use = cpu_use
+        if request.read or request.inventory:
+            try:
+                self.report = heartbeat.report = self._ask_keeper(request)
+            except KeeperError as error:
+                heartbeat.keeper_error = str(error)
+        with self._lock:
+            heartbeat.crews = self._crews(tenants, now_s)
+            ended = [key for key, tenant in tenants.items() if tenant.ended]
+        self.reply = self._send(heartbeat)
+        with self._lock:
             for tenant in tenants.values():
-                tenant.ended |= not tenant.worker.process.is_alive()
-            ended = {key for key, tenant in tenants.items() if tenant.ended}
-        if not tenants:
-            return
-        report = self._consult_keeper(list(tenants.values()), now_s)
-        with self._lock:
-            batches = [
-                Batch(worker=t.worker, steps=t.drain(), problem=t.problem, ended=key in ended)
-                for key, t in tenants.items()
-            ]
-        reply = self._send(
-            Heartbeat(
-                node=self._id,
-                host=self._host,
-                number=int(now_s * 1e6),
-                acknowledged=report.acknowledged,
-                devices=report.devices,
-                batches=batches,
-            )
-        )
-        with self._lock:
-            if reply.grant != self._grant:
-                self._grant = reply.grant
-                self.urgent.set()
-            for key, tenant in tenants.items():
-                tenant.verdict = reply.verdicts.get(tenant.worker.attempt, tenant.verdict)
-                if key in ended and _is_let_go(tenant, report):
-                    del self._tenants[key]
+                tenant.orders = self.reply.orders.get(tenant.worker.attempt, tenant.orders)
+            for key in ended:
+                if not tenants[key].held(self.report):
+                    del self._tenants[key], tenants[key]
                     self._done.append(key)
+            if self._request(tenants) != request:
+                self.urgent.set()
 
-    def _consult_keeper(self, tenants: list[_Tenant], now_s: float) -> Report:
-        seats = {seat: tenant for tenant in tenants if (seat := tenant.worker.seat)}
-        if not seats:
-            return Report()
-        request = Request(
-            release=[seat for seat, tenant in seats.items() if not tenant.wants_control],
-            claim=[
-                tenant.claim() for tenant in tenants if tenant.worker.seat and tenant.wants_control
-            ],
-            grant=self._grant,
-            read=[seat.device for seat in seats],
+    def _request(self, tenants: dict[tuple[str, int], _Tenant]) -> Request:
+        own = tenants.values()
+        claims = [claim for tenant in own if (claim := tenant.claim())]
+        return Request(
+            node=self._key,
+            grant=self.reply.grant,
+            release=[seat for tenant in own if (seat := tenant.release(self.report))],
+            claim=claims + [Claim(seat=Seat(CLUSTER, device)) for device in self.reply.adopt],
+            borrower=next((t.owner for t in own if t.orders and t.orders.borrow and t.owner), None),
+            read=[tenant.worker.device for tenant in own if tenant.worker.device],
+            inventory=self.reply.inventory is not None,
         )
-        try:
-            report = self._ask_keeper(request)
-        except KeeperError as error:
-            # Once under control, a job rides out a keeper's absence with its caps as they are.
-            starting = [c.seat for c in request.claim if not seats[c.seat].verdict]
-            report = Report(refused=[(seat, str(error)) for seat in starting])
-        with self._lock:
-            for seat, cause in report.refused:
-                if seats[seat].worker.process.is_alive():
-                    seats[seat].problem = cause
-            for seat, tenant in seats.items():
-                if device := report.devices.get(seat.device):
-                    tenant.note_cap(now_s, device.cap_w)
-        return report
 
-
-def _is_let_go(tenant: _Tenant, report: Report) -> bool:
-    """Whether no keeper will be needed again for this worker's device."""
-    if tenant.worker.device is None:
-        return True
-    device = report.devices.get(tenant.worker.device)
-    if device is None:
-        # The keeper is silent. If it never read this device, it never wrote it.
-        return not tenant.caps_w
-    return device.hold is None or device.hold.owner != tenant.worker.attempt
+    def _crews(self, tenants: dict[tuple[str, int], _Tenant], now_s: float) -> list[Crew]:
+        crews: dict[str, Crew] = {}
+        for tenant in tenants.values():
+            worker = tenant.worker
+            # After the keeper has been asked, so that a claim refused for an exit is no problem.
+            tenant.ended |= not worker.process.is_alive()
+            if device := self.report.devices.get(worker.device or ""):
+                tenant.note_cap(now_s, device.cap_w)
+            crew = crews.setdefault(
+                worker.attempt,
+                Crew(job=worker.job, attempt=worker.attempt, world_size=worker.world_size, members=[]),
+            )
+            crew.verdict = tenant.orders.verdict if tenant.orders else crew.verdict
+            crew.members.append(
+                Member(worker.rank, worker.device, tenant.drain(), tenant.problem, tenant.ended)
+            )
+        return list(crews.values())

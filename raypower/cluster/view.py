@@ -2,77 +2,108 @@
 
 from typing import Any
 
+import numpy as np
+
 import raypower
-from raypower.cluster.attempt import Attempt, Rank
+from raypower.cluster.arbiter import Arbiter
+from raypower.cluster.attempt import Attempt
+from raypower.cluster.budget_view import Fields, cluster_budgets, job_budgets
 from raypower.cluster.job import Job
-from raypower.control.ledger import Budget
+from raypower.cluster.messages import SIMULATED
 
 SCHEMA = 1
+_TIMES = ("lead_s", "host_s", "forward_s", "backward_s", "wait_s")
 
 
-def no_coordinator() -> dict[str, Any]:
-    return {"schema": SCHEMA, "coordinator": None, "jobs": []}
+def no_coordinator() -> Fields:
+    return {"schema": SCHEMA, "coordinator": None, "budgets": [], "jobs": []}
 
 
-def describe(jobs: list[Job], now_s: float) -> dict[str, Any]:
+def describe(arbiter: Arbiter, now_s: float) -> Fields:
+    tree = arbiter.administration
     return {
         "schema": SCHEMA,
-        "coordinator": {"version": raypower.__version__},
-        "jobs": [_job(job, now_s) for job in jobs],
+        "coordinator": {
+            "version": raypower.__version__,
+            "lasting": tree is not None,
+            "simulated": tree is not None and tree.config.devices == "simulated",
+            "warnings": _warnings(arbiter),
+        },
+        "budgets": cluster_budgets(arbiter),
+        "jobs": [describe_job(job, now_s) for job in arbiter.jobs()],
     }
 
 
-def _job(job: Job, now_s: float) -> dict[str, Any]:
-    config, attempt = job.spec.config, job.current()
-    ended = job.outcome(now_s) is not None or (attempt is not None and attempt.ended)
+def describe_job(job: Job, now_s: float) -> Fields:
+    config, attempt = job.config, job.attempt
+    picture = attempt.recent.picture() if attempt else None
+    findings = describe_findings(job, now_s)
+    stragglers = findings["diagnosis"] and findings["diagnosis"]["stragglers"]
     return {
         "id": job.spec.id,
         "name": job.spec.name,
         "mode": config.mode,
         "policy": config.policy,
+        "priority": config.priority,
         "simulated": config.devices == "simulated",
         "phase": job.phase(now_s),
         "started_s": job.spec.started_s,
         "restarts": job.restarts,
-        "warnings": job.warnings(),
         "step": attempt.step if attempt else None,
-        "step_s": attempt.recent.step_s() if attempt else None,
-        "straggler": attempt.recent.straggler() if attempt else None,
-        "budgets": [_budget(*pair, ended) for pair in attempt.budgets()] if attempt else [],
-        "gpus": _gpus(attempt) if attempt else [],
-        "decisions": [{"step": step, "reason": reason} for step, reason in job.decisions],
+        "step_s": picture.step_s if picture else None,
+        "straggler": stragglers[0]["rank"] if stragglers else None,
+        **findings,
+        "budgets": job_budgets(job),
+        "gpus": describe_gpus(attempt) if attempt else [],
+        "decisions": list(job.decisions),
+        "record": job.driver.record,
+        "summary": job.driver.summary,
     }
 
 
-def _budget(budget: Budget, shortfall_w: float, ended: bool) -> dict[str, Any]:
+def describe_findings(job: Job, now_s: float) -> Fields:
     return {
-        "level": "node" if budget.node else "job",
-        "node": budget.node,
-        "limit_w": float(budget.limit_w),
-        "status": "ended" if ended else "pending" if shortfall_w else "in-force",
-        "shortfall_w": 0.0 if ended else float(shortfall_w),
+        "warnings": job.warnings(now_s),
+        "diagnosis": job.diagnosis(),
+        "proof": job.steering.controller.proof if job.steering else job.proof,
     }
 
 
-def _gpus(attempt: Attempt) -> list[dict[str, Any]]:
-    lead_s = attempt.recent.lead_s()
-    return [
-        _gpu(rank, None if lead_s is None else float(lead_s[index]))
-        for index, rank in sorted(attempt.ranks.items())
-    ]
+def describe_gpus(attempt: Attempt) -> list[Fields]:
+    times_s: Any = np.full((attempt.world_size, len(_TIMES)), np.nan)
+    picture, phases_s = attempt.recent.picture(), attempt.phases_s()
+    if picture and phases_s is not None and not attempt.problem:
+        times_s[:] = np.column_stack([picture.lead_s, picture.start_s, phases_s])
+    times_s = np.where(np.isnan(times_s), None, times_s).tolist()  # type: ignore[call-overload]
+    gpus = []
+    for index, (site, name) in sorted(attempt.ranks.items()):
+        device = attempt.devices.get(index) or site.device(name)
+        sensors = device.telemetry
+        gpu = {
+            "rank": index,
+            "id": name,
+            "node": site.key.removesuffix(SIMULATED),
+            "host": site.host,
+            "cap_w": device.cap_w,
+            "found_w": attempt.found_w.get(index),
+            "enforced_w": sensors.enforced_w,
+            "power_w": sensors.power_w,
+            "clock_mhz": sensors.clock_mhz,
+            "temp_c": sensors.temp_c,
+            "throttle": None if sensors.throttle is None else list(sensors.throttle),
+        }
+        gpu.update(zip(_TIMES, times_s[index], strict=True))
+        gpus.append(gpu)
+    return gpus
 
 
-def _gpu(rank: Rank, lead_s: float | None) -> dict[str, Any]:
-    sensors = rank.device.telemetry
-    return {
-        "rank": rank.worker.rank,
-        "id": rank.worker.device,
-        "node": rank.node,
-        "host": rank.host,
-        "cap_w": rank.device.cap_w,
-        "found_w": rank.hold.found_w if rank.hold else None,
-        "power_w": sensors.power_w,
-        "clock_mhz": sensors.clock_mhz,
-        "temp_c": sensors.temp_c,
-        "lead_s": lead_s,
-    }
+def _warnings(arbiter: Arbiter) -> list[str]:
+    warnings = [arbiter.trouble] if arbiter.trouble else []
+    for site in arbiter.sites.values():
+        if site.regime and not arbiter.administration:
+            warnings.append(
+                f"node {site.key[:8]} ({site.host}) keeps caps for budgets that are no longer up; "
+                "run `raypower up`, or `raypower restore --cluster`"
+            )
+        warnings += [f"node {site.key[:8]} ({site.host}): {text}" for text in site.warnings]
+    return warnings[:20]

@@ -169,8 +169,11 @@ class Ledger:
         self._recount(name)
         return True
 
-    def grant(self, name: str, wanted_w: Mapping[Seat, float]) -> Grant:
-        """The node's next grant: every cut, and as much of each raise as all budgets allow."""
+    def grant(self, name: str, wanted_w: Mapping[Seat, float], governed: bool = True) -> Grant:
+        """The node's next grant: every cut, and as much of each raise as all budgets allow.
+
+        A node that is not `governed` by the administrator's budgets is not told of them.
+        """
         node = self._node(name)
         if not node.fenced:
             return node.latest
@@ -185,8 +188,9 @@ class Ledger:
                 line.by_node[name] = (cap_w, rest_w)
                 line.recount()
             caps_w.append((seat, cap_w))
-        if (tuple(caps_w), self.regime) != node.latest[1:]:
-            node.latest = self._new_grant(tuple(caps_w))
+        regime = self.regime if governed else None
+        if (tuple(caps_w), regime) != node.latest[1:]:
+            node.latest = Grant(self._next_id(), tuple(caps_w), regime)
             node.unacknowledged.append(node.latest)
         return node.latest
 
@@ -199,9 +203,12 @@ class Ledger:
         node = self._node(name)
         return node.fenced and not node.unacknowledged
 
-    def counted_w(self, device: str) -> float:
-        """What the device counts at under a lasting budget."""
-        return self._lines[device].counted_w[True]
+    def is_fenced(self, name: str) -> bool:
+        """Whether no earlier coordinator's grant can land on the node any more."""
+        return self._node(name).fenced
+
+    def counted_w(self, device: str, lasting: bool = True) -> float:
+        return self._lines[device].counted_w[lasting]
 
     def shortfall_w(self, key: Hashable) -> float:
         """The watts by which the caps may still exceed a budget."""
@@ -211,14 +218,14 @@ class Ledger:
 
     def _node(self, name: str) -> _Node:
         if name not in self._nodes:
-            first = self._new_grant(())
-            self._nodes[name] = _Node(first.id, first)
+            first = self._next_id()
+            self._nodes[name] = _Node(first, Grant(first))
         return self._nodes[name]
 
-    def _new_grant(self, caps_w: tuple[tuple[Seat, float], ...]) -> Grant:
+    def _next_id(self) -> GrantId:
         # One sequence for all nodes, so that a forgotten node that returns is not sent old numbers.
         self._last = GrantId(self._last.epoch, self._last.number + 1)
-        return Grant(self._last, caps_w, self.regime)
+        return self._last
 
     def _recount(self, name: str) -> None:
         node = self._nodes[name]

@@ -4,14 +4,27 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from raypower.config import Config
 from raypower.control.bounds import Bounds
 from raypower.control.controller import Controller
 from raypower.control.limits import Limit, Places
 from raypower.control.tree import Demand
-from raypower.control.values import Floats
+from raypower.control.values import Floats, Gpu
 
 
 class TenantController(Controller):
+    """With `start_w`, it goes on from an earlier controller's caps, once it has its first shares."""
+
+    def __init__(self, config: Config, gpus: Sequence[Gpu], start_w: Floats | None = None) -> None:
+        super().__init__(config, gpus)
+        self._start_w = start_w
+        self._own: tuple[object, Bounds] | None = None
+        self.has_shares = self.is_resumed = False
+
+    @property
+    def shares(self) -> Sequence[Limit]:
+        return self._outside.shares
+
     @property
     def bounds(self) -> Bounds:
         return self._bounds
@@ -25,32 +38,39 @@ class TenantController(Controller):
     def baseline_w(self) -> Floats:
         return self._baseline.caps_w
 
-    def resume(self, caps_w: Floats) -> None:
-        """Go on from caps that an earlier controller found."""
-        fitted_w = self._bounds.fit(caps_w)
-        if np.abs(fitted_w - self._baseline.caps_w).max() >= 1:
-            self._tuned_w, self._has_moved = fitted_w, True
-            self._policy.resume()
-
     def set_shares(self, shares: Sequence[Limit]) -> None:
         self._bind(self._config, self._outside._replace(shares=shares))
+        if self._start_w is not None and not self.has_shares:
+            fitted_w = self._bounds.fit(self._start_w)
+            if np.abs(fitted_w - self._baseline.caps_w).max() >= 1:
+                self._tuned_w, self._has_moved, self.is_resumed = fitted_w, True, True
+                self._policy.resume()
+        self.has_shares = True
 
-    def pin(self, pinned_w: Mapping[int, float]) -> None:
-        """These GPUs' caps are another writer's."""
-        if pinned_w != self._outside.pinned_w:
-            self._bind(self._config, self._outside._replace(pinned_w=pinned_w))
+    def pin(self, pinned_w: Mapping[int, float]) -> bool:
+        """These GPUs' caps cannot be moved. Returns whether that is news."""
+        if pinned_w == self._outside.pinned_w:
+            return False
+        self._bind(self._config, self._outside._replace(pinned_w=pinned_w))
+        return True
 
     def demand(self, places: Places) -> Demand:
         """`places` are those of its GPUs in the tree."""
-        own = Bounds(self._config, self._gpus, self._outside._replace(shares=()))
-        untuned_w = own.fit(self._found_w)
+        key = (self._config, self._outside.credit_w, self._outside.pinned_w)
+        if self._own is None or self._own[0] != key:
+            self._own = key, Bounds(self._config, self._gpus, self._outside._replace(shares=()))
+        own, wish_w = self._own[1], None
         # gpu-red keeps room for its baseline: a share that followed its caps would ratchet down.
-        wish_w = None if self._config.mode == "gpu-red" else self._policy.wish_w(own)
+        if self._config.mode != "gpu-red":
+            wish_w = self._policy.wish_w(own)
+            if wish_w is None and self._start_w is not None and self._config.policy == "adaptive":
+                wish_w = own.fit(self._start_w)
+        wish_w = own.fit(self._found_w) if wish_w is None else wish_w
         return Demand(
             gpus=places,
             floor_w=own.floor_w,
-            wish_w=untuned_w if wish_w is None else wish_w,
-            most_w=np.maximum(own.fit(own.ceiling_w), 0 if wish_w is None else wish_w),
+            wish_w=wish_w,
+            most_w=np.maximum(own.fit(own.ceiling_w), wish_w),
             priority=self._config.priority,
             guaranteed_w=self._config.min_budget_w or 0.0,
         )

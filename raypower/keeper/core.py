@@ -263,6 +263,7 @@ class Keeper:
                 ceiling_w=entry.ceiling,
                 high_w=max((report.cap_w or 0.0, *ours_w)),
                 lost=entry.lost,
+                orphan=entry.owner == CLUSTER and entry.session != session,
             )
             if entry.lost:
                 report.error = f"another writer changed the cap of {name}, so raypower has let go"

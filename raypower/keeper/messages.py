@@ -51,7 +51,8 @@ class Request(Struct, kw_only=True):
 class Hold(Struct, kw_only=True, gc=False):
     """A claimed device. `high_w` is the highest of its read-back, target and write in flight.
 
-    Once another writer has changed it, it is `lost`, and is not written again.
+    Once another writer has changed it, it is `lost`, and is not written again. An `orphan`
+    is held for the cluster through another Ray node, perhaps one that is gone.
     """
 
     owner: str
@@ -60,6 +61,7 @@ class Hold(Struct, kw_only=True, gc=False):
     ceiling_w: float
     high_w: float
     lost: bool = False
+    orphan: bool = False
 
 
 class DeviceReport(Struct, kw_only=True, gc=False):

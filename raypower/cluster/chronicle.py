@@ -1,0 +1,37 @@
+"""Adds to each job's record what only the coordinator knows: its GPUs, budgets and findings."""
+
+from raypower.cluster import view
+from raypower.cluster.arbiter import Arbiter
+from raypower.cluster.budget_view import Fields, cluster_budgets, job_budgets
+from raypower.cluster.job import Job
+from raypower.cluster.messages import SIMULATED, Announcement, Bulletin
+
+
+def announce(arbiter: Arbiter, announcement: Announcement, now_s: float) -> Bulletin:
+    """Take a driver's word, and answer with its job's warnings and the record's new lines."""
+    job = arbiter.job(announcement.job, now_s)
+    if announcement.outcome and not job.driver.outcome:
+        note(job, cluster_budgets(arbiter), now_s)
+    job.hear_driver(announcement, now_s)
+    epoch, received = announcement.received
+    lines, last = job.recorder.take(received if epoch == arbiter.epoch else 0)
+    return Bulletin(warnings=job.warnings(now_s), lines=lines, last=(arbiter.epoch, last))
+
+
+def update(arbiter: Arbiter, now_s: float) -> None:
+    due = [job for job in arbiter.jobs() if job.recorder.wants_findings(now_s)]
+    levels = cluster_budgets(arbiter) if due else []
+    for job in due:
+        note(job, levels, now_s)
+
+
+def note(job: Job, levels: list[Fields], now_s: float) -> None:
+    attempt = job.attempt
+    if attempt is None or (picture := attempt.recent.picture()) is None:
+        return
+    ranks = [attempt.ranks[index] for index in range(attempt.world_size)]
+    gpus = [(name, site.key.removesuffix(SIMULATED), site.host) for site, name in ranks]
+    wide = [budget for budget in levels + job_budgets(job) if budget["level"] != "node"]
+    counted = all(device.telemetry.energy_j for device in attempt.devices.values())
+    findings = view.describe_findings(job, now_s) | {"mode": job.config.mode, "counters": counted}
+    job.recorder.note_findings(gpus, picture, wide, findings, now_s)

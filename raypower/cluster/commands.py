@@ -1,0 +1,162 @@
+"""Live control: what a client may ask of the coordinator. A change is saved before it is made."""
+
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from raypower.cluster import saved
+from raypower.cluster.arbiter import Arbiter
+from raypower.cluster.job import Job
+from raypower.cluster.levels import levels_of, with_limit
+from raypower.config import Allowance, ClusterConfig, ConfigError, given, with_changes
+from raypower.control import Gpu
+from raypower.control.bounds import Bounds
+
+_CHANGED_JOBS_KEPT = 200
+
+Answer = dict[str, Any]
+
+
+class Commands:
+    """Each raises `ConfigError` with the reason for a refusal, and then has changed nothing."""
+
+    def __init__(self, arbiter: Arbiter, now_s: float) -> None:
+        self._arbiter, self._now_s = arbiter, now_s
+
+    def up(self, settings: Mapping[str, Any] | None, keep: bool = False) -> Answer:
+        """With `keep`, nodes that `restore` took out stay out. With no settings, the last stay."""
+        arbiter = self._arbiter
+        regime = arbiter.saved.regime
+        if settings is None:
+            if keep and not regime:
+                return {}
+            settings = arbiter.saved.cluster
+        config = ClusterConfig(**settings)
+        if not regime and config.state_dir and (kept := saved.read(Path(config.state_dir))).regime:
+            # A new head node, with the old one's volume. Budgets set since the last `up` hold.
+            config = ClusterConfig(**kept.cluster)
+        self._check_possible(config)
+        arbiter.set_regime(regime if keep and regime else secrets.token_hex(8), config, given(config))
+        return {}
+
+    def budget(self, level: str, watts: object, wall: bool = False) -> Answer:
+        kind, _, name = level.partition(":")
+        limit = given(Allowance(**{} if watts is None else {"wall_w" if wall else "budget_w": watts}))
+        if kind == "job":
+            if wall:
+                raise ConfigError("a job's budget is in GPU watts, not wall watts")
+            return self._change(self._running(name), {"budget_w": limit.get("budget_w")})
+        tree = self._arbiter.administration
+        if tree is None:
+            raise ConfigError("the cluster has no administrator's budgets; run `raypower up` first")
+        config = with_limit(tree.config, tree.members, level, limit)
+        self._check_possible(config)
+        self._arbiter.set_regime(self._arbiter.saved.regime, config, given(config))
+        return {}
+
+    def mode(self, job: str, mode: str) -> Answer:
+        return self._change(self._running(job), {"mode": mode}, paused=False)
+
+    def pause(self, job: str) -> Answer:
+        return self._change(self._running(job), {}, paused=True)
+
+    def resume(self, job: str) -> Answer:
+        return self._change(self._running(job), {}, paused=False)
+
+    def restore(self, force: bool) -> Answer:
+        """End every budget, and leave the running jobs observing. The nodes are restored next."""
+        arbiter = self._arbiter
+        if not force and (excesses := self._excesses()):
+            raise ConfigError(f"with the caps as found, {'; '.join(excesses)}. Add --force to do it")
+        if arbiter.saved.regime:
+            state_dir = arbiter.saved.cluster.get("state_dir")
+            arbiter.set_regime(None, ClusterConfig(), {"state_dir": state_dir} if state_dir else {})
+        for job in arbiter.jobs():
+            if not job.outcome(self._now_s):
+                self._change(job, {"mode": "observe"}, paused=False, insist=True)
+        return {}
+
+    def _running(self, name: str) -> Job:
+        running = [job for job in self._arbiter.jobs() if not job.outcome(self._now_s)]
+        found = [job for job in running if name in (job.spec.id, job.spec.name)]
+        if len(found) == 1:
+            return found[0]
+        listed = ", ".join(f"{job.spec.name} ({job.spec.id})" for job in found or running)
+        if found:
+            raise ConfigError(f"{len(found)} running jobs are named {name!r}; give an id: {listed}")
+        raise ConfigError(f"no running job is named {name!r}; there are: {listed or 'none'}")
+
+    def _change(
+        self, job: Job, settings: dict[str, Any], paused: bool | None = None, insist: bool = False
+    ) -> Answer:
+        config = with_changes(job.config, **settings)
+        if config.mode != "observe" and (gpus := _gpus_of(job)):
+            Bounds(config, gpus)
+        # A job that was refused control may try again, under a new name.
+        bids = "mode" in settings and config.mode != "observe" and not job.steering
+        changes = replace(
+            job.changes,
+            settings=job.changes.settings | {key: getattr(config, key) for key in settings},
+            paused=job.changes.paused if paused is None else paused,
+            turn=job.changes.turn + bids,
+        )
+        kept = dict(list(self._arbiter.saved.jobs.items())[-_CHANGED_JOBS_KEPT:])
+        try:
+            self._arbiter.save(jobs=kept | {job.spec.id: changes})
+        except ConfigError:
+            if not insist:
+                raise
+        job.change(changes, self._now_s)
+        return {"job": job.spec.id}
+
+    def _check_possible(self, config: ClusterConfig) -> None:
+        arbiter, tree = self._arbiter, self._arbiter.administration
+        if tree is None:
+            return
+        floors_w = {
+            name: device.hold.floor_w if device.hold else device.range_w[0]
+            for site in arbiter.sites.values()
+            for name, device in site.devices.items()
+            if device.range_w
+        }
+        before_w = {level.key: level.limit_w for level in tree.levels}
+        for level in levels_of(config, tree.members):
+            least_w = sum(floors_w.get(name, 0.0) for name in level.devices)
+            if level.limit_w not in (None, before_w.get(level.key)) and (level.limit_w or 0) < least_w:
+                overhead = f", with {level.overhead_w:g} W more at the wall" if level.overhead_w else ""
+                raise ConfigError(
+                    f"{level.limit_w:g} W for the GPUs of {level.key} is below the {least_w:g} W that "
+                    f"its {len(level.devices)} GPUs need at their floors{overhead}; raise it"
+                )
+
+    def _excesses(self) -> list[str]:
+        tree = self._arbiter.administration
+        if tree is None:
+            return []
+        found_w = {name: w for member in tree.members.values() for name, w in member.most_w.items()}
+        for site in self._arbiter.sites.values():
+            for name, device in site.devices.items():
+                kept = device.hold.found_w if device.hold and not device.hold.lost else device.cap_w
+                found_w[name] = kept or found_w.get(name, 0.0)
+        over_w = {
+            level.key: sum(found_w[name] for name in level.devices) - level.limit_w
+            for level in tree.levels
+            if level.limit_w is not None
+        }
+        worst = sorted(over_w.items(), key=lambda pair: -pair[1])[:5]
+        return [f"{key} will exceed its budget by {w:.0f} W" for key, w in worst if w > 0]
+
+
+def _gpus_of(job: Job) -> list[Gpu]:
+    """As they are held, or else as they would be."""
+    if job.steering or not job.attempt:
+        return list(job.steering.gpus) if job.steering else []
+    return [
+        Gpu(id=str(rank), node=job.attempt.ranks[rank].site.key, min_w=low, max_w=high, cap_w=high)
+        for rank, device in job.attempt.devices.items()
+        if device.range_w
+        for low, high in [device.range_w]
+    ]

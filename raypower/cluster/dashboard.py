@@ -1,0 +1,64 @@
+"""Reaching the coordinator through Ray's dashboard alone, as `ray job submit` does."""
+
+import json
+import shlex
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from ray.job_submission import JobSubmissionClient
+from ray.util import state as ray_state
+from ray.util.state.exception import RayStateApiException
+
+from raypower.cluster import actors, relay, view
+from raypower.cluster.client import Fields
+
+_POLL_S = 0.3
+_JOB_TIMEOUT_S = 180.0
+_SOURCE_VARIABLE = "RAYPOWER_RELAY"
+
+
+class DashboardLine:
+    """Reads the state from a file that the coordinator keeps, and sends a request as a job."""
+
+    def __init__(self, address: str) -> None:
+        self._address = address
+
+    def state(self) -> Fields:
+        alive = [("name", "=", relay.NAME), ("state", "=", "ALIVE")]
+        for actor in ray_state.list_actors(self._address, filters=alive):  # type: ignore[arg-type]
+            if actor.ray_namespace != actors.NAMESPACE:
+                continue
+            # A coordinator that has only just started has not written it yet.
+            for _ in range(20):
+                with suppress(RayStateApiException, ValueError):
+                    parts = ray_state.get_log(
+                        self._address, node_id=actor.node_id, filename=relay.STATE_FILE, tail=-1
+                    )
+                    return dict(json.loads("".join(parts)))
+                time.sleep(_POLL_S)
+            raise ConnectionError("the coordinator runs, and its state cannot be read from its node")
+        return view.no_coordinator()
+
+    def send(self, request: Fields) -> Fields:
+        client = JobSubmissionClient(self._address)
+        program = f"import os; exec(os.environ[{_SOURCE_VARIABLE!r}])"
+        variables = {
+            _SOURCE_VARIABLE: Path(relay.__file__).read_text(),
+            # Ray expands variables in these values, and a user's text must stay text.
+            relay.REQUEST_VARIABLE: json.dumps(request).replace("$", "\\u0024"),
+        }
+        job = client.submit_job(
+            entrypoint=f"python -c {shlex.quote(program)}", runtime_env={"env_vars": variables}
+        )
+        deadline_s = time.monotonic() + _JOB_TIMEOUT_S
+        while not client.get_job_status(job).is_terminal():
+            if time.monotonic() > deadline_s:
+                client.stop_job(job)
+                return {"error": f"Ray job {job}, which carries the request, did not end in time"}
+            time.sleep(_POLL_S)
+        answer = client.get_job_logs(job).partition(f"\n{relay.ANSWER_MARK}")[2]
+        if not answer:
+            return {"error": f"the request failed on the cluster; see `ray job logs {job}`"}
+        client.delete_job(job)
+        return dict(json.loads(answer.splitlines()[0]))

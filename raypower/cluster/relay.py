@@ -1,0 +1,63 @@
+"""Takes one request to the coordinator, from a Ray driver.
+
+From a laptop, this file's own text is submitted as a job. So it must need no raypower on the
+cluster, unless it has to start a coordinator.
+"""
+
+import json
+import os
+import time
+from typing import Any
+
+NAME = "coordinator"
+STATE_FILE = "raypower-state.json"
+REQUEST_VARIABLE = "RAYPOWER_REQUEST"
+ANSWER_MARK = "raypower-answer "
+
+_TIMEOUT_S = 60.0
+
+
+def send(request: dict[str, Any]) -> dict[str, Any]:
+    """`start` starts a coordinator if there is none, `replace` always, and `end` ends it after."""
+    import ray
+
+    try:
+        handle = _coordinator(request)
+        answer: dict[str, Any] = ray.get(handle.command.remote(request=request), timeout=_TIMEOUT_S)
+    except (ValueError, ImportError) as error:
+        return {"error": str(error)}
+    except ray.exceptions.RayError as error:
+        return {"error": f"the coordinator does not answer ({type(error).__name__}); try again"}
+    deadline_s = time.monotonic() + _TIMEOUT_S
+    for node, task in answer.get("nodes", {}).items():
+        try:
+            answer["nodes"][node] = ray.get(task, timeout=max(0.1, deadline_s - time.monotonic()))
+        except ray.exceptions.RayError as error:
+            cause = f"node {node[:8]} did not answer ({type(error).__name__}); run this on the node"
+            answer["nodes"][node] = {"host": node[:8], "errors": [cause]}
+    if request.get("end") and "error" not in answer:
+        ray.kill(handle, no_restart=True)
+    return answer
+
+
+def _coordinator(request: dict[str, Any]) -> Any:
+    import ray
+
+    if not request.get("replace"):
+        try:
+            return ray.get_actor(NAME, namespace="raypower")
+        except ValueError:
+            if not request.get("start"):
+                raise ValueError("no raypower coordinator runs: no job is attached") from None
+    try:
+        from raypower.cluster import coordinator
+    except ImportError:
+        raise ImportError("this needs raypower installed on the cluster's head node") from None
+    return (coordinator.replace_coordinator if request.get("replace") else coordinator.start_coordinator)()
+
+
+if __name__ == "__main__":
+    import ray
+
+    ray.init(log_to_driver=False)
+    print(f"\n{ANSWER_MARK}{json.dumps(send(json.loads(os.environ[REQUEST_VARIABLE])))}")
