@@ -52,6 +52,11 @@ def node_index(node_id: str) -> int:
     return sorted(node["NodeID"] for node in live_nodes()).index(node_id)
 
 
+def cause_of(error: BaseException) -> str:
+    """One line. Ray puts a remote error's own message last."""
+    return f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]}"
+
+
 class Link:
     """Calls one actor, and finds or starts it again after it has died."""
 

@@ -19,7 +19,7 @@ def announce(arbiter: Arbiter, announcement: Announcement, now_s: float) -> Bull
 
 
 def update(arbiter: Arbiter, now_s: float) -> None:
-    due = [job for job in arbiter.jobs() if job.recorder.wants_findings(now_s)]
+    due = [job for job in arbiter.jobs() if job.recorder.wants_findings()]
     levels = cluster_budgets(arbiter) if due else []
     for job in due:
         note(job, levels, now_s)

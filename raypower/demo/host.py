@@ -9,9 +9,11 @@ import threading
 import time
 import traceback
 from contextlib import suppress
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import psutil
+
+from raypower.keeper.folder import STATE_DIR_VARIABLE
 
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -42,14 +44,20 @@ def main(folder: str, shape: str) -> None:
         _reap_orphans()
 
 
-def _start_ray(nodes: int, cpus_per_node: int, dashboard: bool) -> dict[str, str | None]:
+def _start_ray(
+    nodes: list[dict[str, Any]], cpus_per_node: int, dashboard: bool
+) -> dict[str, str | None]:
     from ray.cluster_utils import Cluster
 
-    cluster = Cluster(shutdown_at_exit=False)
-    head = cluster.add_node(num_cpus=cpus_per_node, include_dashboard=dashboard, dashboard_port=0)
-    for _ in range(nodes - 1):
-        cluster.add_node(num_cpus=cpus_per_node)
-    url = f"http://{head.webui_url}" if dashboard else None
+    cluster, state_root = Cluster(shutdown_at_exit=False), os.environ[STATE_DIR_VARIABLE]
+    for index, options in enumerate(nodes):
+        # As if on hosts of their own. In one folder, each would delete the others' working dirs.
+        os.environ[STATE_DIR_VARIABLE] = f"{state_root}/{index}"
+        own = {} if index else {"include_dashboard": dashboard, "dashboard_port": 0}
+        cluster.add_node(
+            num_cpus=cpus_per_node, runtime_env_dir_name=f"runtime-{index}", **own, **options
+        )
+    url = f"http://{cluster.head_node.webui_url}" if dashboard else None
     return {"address": cluster.address, "dashboard_url": url}
 
 

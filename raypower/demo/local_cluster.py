@@ -10,8 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
+from raypower.devices.simulated import SimulatedGpu
 from raypower.keeper.folder import STATE_DIR_VARIABLE
 
 
@@ -27,16 +28,17 @@ class LocalCluster:
     folder: Path
     dashboard_url: str | None
 
-    @property
-    def state_dir(self) -> Path:
-        return Path(self.env[STATE_DIR_VARIABLE])
+    def simulated_gpus(self) -> list[SimulatedGpu]:
+        """The devices themselves, by node and slot."""
+        files = sorted(Path(self.env[STATE_DIR_VARIABLE]).glob("*/sim-*/sim-*.json"))
+        return [SimulatedGpu(file.parent, file.stem) for file in files]
 
 
 @contextmanager
 def local_cluster(
-    *, nodes: int, cpus_per_node: int, dashboard: bool = False
+    *, nodes: list[dict[str, Any]], cpus_per_node: int, dashboard: bool = False
 ) -> Iterator[LocalCluster]:
-    """Run a cluster with no real GPUs. It ends with the block, or with this process."""
+    """Run a cluster, which ends with the block or with this process. `nodes` has Ray's options."""
     # Socket paths under it must stay below about 100 bytes, which rules out a long TMPDIR.
     folder = Path(tempfile.mkdtemp(prefix="rp-", dir="/tmp"))
     env = _isolated_env(folder)

@@ -10,8 +10,6 @@ from typing import Any
 
 from raypower.config import Config, Mode
 from raypower.demo.local_cluster import ClusterError, LocalCluster, local_cluster, tail
-from raypower.devices.simulated import SimulatedGpu
-from raypower.keeper.folder import node_folder
 from raypower.sim.gpu import MAX_CAP_W
 
 NODES = 2
@@ -33,19 +31,20 @@ def run_demo(mode: Mode, on_state: Callable[[Job], None]) -> dict[str, Any]:
     history = []
     with (
         # A worker takes one CPU, and a simulated GPU of the node that it lands on.
-        local_cluster(nodes=NODES, cpus_per_node=GPUS_PER_NODE) as cluster,
+        local_cluster(nodes=[{}] * NODES, cpus_per_node=GPUS_PER_NODE) as cluster,
         closing(_train(cluster, config)) as states,
     ):
         for job in states:
             on_state(job)
             history.append(job)
-        restored = _is_restored(cluster, history)
+        # Asked of the devices themselves, and not of raypower.
+        caps_w = [gpu.cap_w() for gpu in cluster.simulated_gpus()]
     return {
         "simulated": history[-1]["simulated"],
         "mode": mode,
         "budget_w": config.budget_w,
         **compare(history),
-        "restored": restored,
+        "restored": caps_w == [MAX_CAP_W] * NODES * GPUS_PER_NODE,
     }
 
 
@@ -112,11 +111,3 @@ def _means(history: list[Job], steps: range) -> dict[str, Any]:
         "power_w": sum(gpu["power_w"] for gpu in gpus),
         "gpus": gpus,
     }
-
-
-def _is_restored(cluster: LocalCluster, history: list[Job]) -> bool:
-    """Asks the devices themselves, and not raypower."""
-    return all(
-        SimulatedGpu(node_folder(gpu["node"], cluster.state_dir), gpu["id"]).cap_w() == MAX_CAP_W
-        for gpu in history[-1]["gpus"]
-    )

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 from ray.train.torch import TorchTrainer
 
 from raypower.cluster.messages import JobSpec
-from raypower.config import Config, ConfigError, with_changes
+from raypower.config import Config, ConfigError, given, with_changes
 from raypower.control import Gpu
 from raypower.control.bounds import Bounds
 from raypower.sim.gpu import MAX_CAP_W, MIN_CAP_W
@@ -52,13 +52,13 @@ class _Fit:
         job = JobSpec(
             id=uuid.uuid4().hex[:12],
             name=self._config.name or str(trainer.run_config.name),
-            config=self._config,
+            settings=given(self._config),
             started_s=time.time(),
         )
         loop = trainer.train_loop_per_worker
         trainer.train_loop_per_worker = wrap_loop(loop, job)
         try:
-            with announced(job):
+            with announced(job, trainer.run_config):
                 return type(trainer).fit(trainer, *args, **kwargs)
         finally:
             trainer.train_loop_per_worker = loop

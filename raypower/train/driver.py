@@ -1,29 +1,31 @@
-"""The driver's part in a job: telling the coordinator that it runs, and how it ended."""
+"""The driver's part in a job: telling the coordinator that it runs, and keeping its record."""
 
 import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import ray
 
 from raypower.cluster import actors
 from raypower.cluster.coordinator import start_coordinator
-from raypower.cluster.messages import JobSpec, Outcome
+from raypower.cluster.messages import Announcement, Bulletin, JobSpec, Outcome, pack, unpack
+from raypower.train.record_keeping import StoredRecord
 
 log = logging.getLogger("raypower")
 
 _PERIOD_S = 2.0
-_END_WAIT_S = 10.0
+_END_WAIT_S = 20.0
 
 
 @contextmanager
-def announced(job: JobSpec) -> Iterator[None]:
+def announced(job: JobSpec, run_config: Any) -> Iterator[None]:
     """Keep the job known to a coordinator, starting one if need be, and log its warnings."""
     # As `fit()` would, a moment later. Ray must not be initialised from a background thread.
     if not ray.is_initialized():
         ray.init()
-    announcer = _Announcer(job)
+    announcer = _Announcer(job, run_config)
     announcer.start()
     outcome: Outcome = "stopped"
     try:
@@ -37,11 +39,12 @@ def announced(job: JobSpec) -> Iterator[None]:
 
 
 class _Announcer(threading.Thread):
-    def __init__(self, job: JobSpec) -> None:
+    def __init__(self, job: JobSpec, run_config: Any) -> None:
         super().__init__(name="raypower-announcer", daemon=True)
-        self._job = job
+        self._word, self._run_config = Announcement(job=job), run_config
         self._coordinator = actors.Link(start_coordinator)
-        self._outcome: Outcome | None = None
+        self._record: StoredRecord | None = None
+        self._outcome: Outcome = "stopped"
         self._finished = threading.Event()
         self._logged: set[str] = set()
 
@@ -51,21 +54,50 @@ class _Announcer(threading.Thread):
         self.join(_END_WAIT_S)
 
     def run(self) -> None:
-        self._announce(None)
+        with self._recording():
+            self._record = StoredRecord(self._word.job, self._run_config)
+            self._word.record = self._record.place
+        self._announce()
         while not self._finished.wait(_PERIOD_S):
-            self._announce(None)
-        self._announce(self._outcome)
+            self._announce()
+        self._word.outcome = self._outcome
+        self._announce()
+        if self._record:
+            with self._recording():
+                self._word.summary = self._record.end(self._outcome)
+                self._say(f"{self._word.summary} For more: raypower report {self._record.place}")
+            self._call()
 
-    def _announce(self, outcome: Outcome | None) -> None:
+    def _announce(self) -> None:
+        bulletin = self._call()
+        if self._record:
+            with self._recording():
+                self._record.add(bulletin.lines, last=self._word.outcome is not None)
+        self._word.received = bulletin.last
+        for warning in bulletin.warnings:
+            self._say(warning)
+
+    def _call(self) -> Bulletin:
+        warnings = []
         # After `ray.shutdown()`, a call would start a new cluster.
-        if not ray.is_initialized():
-            return
+        if ray.is_initialized():
+            try:
+                return unpack(self._coordinator.call("announce", pack(self._word)), Bulletin)
+            except Exception as error:
+                warnings = [f"the coordinator does not answer: {actors.cause_of(error)}"]
+        return Bulletin(warnings=warnings, last=self._word.received)
+
+    @contextmanager
+    def _recording(self) -> Iterator[None]:
         try:
-            warnings = self._coordinator.call("announce", self._job, outcome)
+            yield
         except Exception as error:
-            warnings = [f"the coordinator does not answer ({type(error).__name__})"]
-        label = " (simulated GPUs)" if self._job.config.devices == "simulated" else ""
-        for warning in warnings:
-            if warning not in self._logged:
-                self._logged.add(warning)
-                log.warning("raypower: job %r%s: %s", self._job.name, label, warning)
+            self._say(f"the run record cannot be kept: {actors.cause_of(error)}")
+
+    def _say(self, text: str) -> None:
+        if text not in self._logged and len(self._logged) < 1000:
+            self._logged.add(text)
+            job = self._word.job
+            label = " (simulated GPUs)" if job.settings.get("devices") == "simulated" else ""
+            # A warning, as Python shows nothing less unless logging is set up.
+            log.warning("raypower: job %r%s: %s", job.name, label, text)

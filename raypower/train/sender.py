@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
+from raypower.cluster.actors import cause_of
 from raypower.cluster.messages import Batch, Receipt, Step, Verdict, Worker
 
 _QUEUE_STEPS = 1024
@@ -60,7 +61,7 @@ class Sender:
                 Batch(worker=self._worker, steps=steps, problem=self.problem, ended=ended)
             )
         except Exception as error:
-            self.failure = f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]}"
+            self.failure = cause_of(error)
             return Receipt()
         self.failure = None
         if receipt.verdict:

@@ -10,13 +10,19 @@ from typing import Any
 
 import ray
 import ray.train
+import ray.train.torch
+import torch
 
 from raypower.cluster import actors
 from raypower.cluster.agent import start_agent
-from raypower.cluster.messages import JobSpec, Worker
+from raypower.cluster.coordinator import start_coordinator
+from raypower.cluster.messages import SIMULATED, Batch, JobSpec, Receipt, Worker, pack, unpack
+from raypower.config import Config
+from raypower.devices import amd, nvidia
 from raypower.devices.simulated import SimulatedGpu, occupy
-from raypower.keeper.folder import node_folder
+from raypower.keeper.folder import simulated_folder
 from raypower.keeper.process import Process
+from raypower.train import manual
 from raypower.train.probe import Probe
 from raypower.train.sender import Sender
 
@@ -24,9 +30,6 @@ log = logging.getLogger("raypower")
 
 _START_WAIT_S = 60.0
 _END_WAIT_S = 10.0
-_NO_BACK_END = (
-    'this release can cap only simulated GPUs; use mode="observe", or devices="simulated" to try it'
-)
 
 _simulated_gpu: SimulatedGpu | None = None
 
@@ -52,9 +55,9 @@ def _begin(job: JobSpec, stack: ExitStack) -> None:
     try:
         problem = _join(job, stack)
     except Exception as error:
-        problem = f"{type(error).__name__}: {error}"
+        problem = actors.cause_of(error)
         log.warning("raypower: training goes on without it, as it could not start: %s", problem)
-    if problem and job.config.require_control and job.config.mode != "observe":
+    if problem and job.settings.get("require_control") and job.settings.get("mode", "observe") != "observe":
         raise RuntimeError(
             f"raypower cannot control the caps, and require_control is set: {problem}"
         )
@@ -62,26 +65,35 @@ def _begin(job: JobSpec, stack: ExitStack) -> None:
 
 def _join(job: JobSpec, stack: ExitStack) -> str | None:
     """Start to measure, and wait for control if it is wanted. Returns why there is none."""
-    context = ray.train.get_context()
-    device = None
-    if job.config.devices == "simulated":
-        device = _occupy_simulated_gpu(stack)
+    config, context = Config(**job.settings), ray.train.get_context()
+    key, device = ray.get_runtime_context().get_node_id(), ray.train.torch.get_device()
+    if config.devices == "simulated":
+        device_id: str | None = _occupy_simulated_gpu(key, stack)
+        key += SIMULATED
+    else:
+        device_id = gpu_id(device) if device.type == "cuda" else None
     worker = Worker(
         job=job,
         attempt=_attempt_id(job),
         rank=context.get_world_rank(),
         world_size=context.get_world_size(),
-        process=Process.of(os.getpid()),
-        device=device,
+        process=Process.current(),
+        device=device_id,
     )
-    sender = Sender(worker, functools.partial(actors.Link(start_agent).call, "post"))
-    wants_control = job.config.mode != "observe"
-    if wants_control and device is None:
-        sender.give_up(_NO_BACK_END)
+    agent = actors.Link(functools.partial(start_agent, key, start_coordinator))
+
+    def post(batch: Batch) -> Receipt:
+        return unpack(agent.call("post", pack(batch)), Receipt)
+
+    sender = Sender(worker, post)
+    if 0 < ray.get_runtime_context().get_assigned_resources().get("GPU", 1) < 1:
+        sender.give_up("it has only a part of a GPU, whose cap would bind other jobs too")
     sender.start()
     stack.callback(sender.close, _END_WAIT_S)
-    stack.enter_context(Probe(sender.put, sender.give_up))
-    if not wants_control or sender.problem:
+    on_gpu = device if torch.cuda.is_available() else torch.device("cpu")
+    manual.probe = stack.enter_context(Probe(sender.put, sender.give_up, on_gpu))
+    stack.callback(setattr, manual, "probe", None)
+    if config.mode == "observe" or sender.problem:
         return sender.problem
     if verdict := sender.wait_for_verdict(_START_WAIT_S):
         return verdict.problem
@@ -97,9 +109,17 @@ def _attempt_id(job: JobSpec) -> str:
     return f"{job.id}/{hashlib.sha256(repr(group).encode()).hexdigest()[:8]}"
 
 
-def _occupy_simulated_gpu(stack: ExitStack) -> str:
+def gpu_id(device: torch.device) -> str:
+    """By UUID or PCI address: the order of torch's devices is not that of the vendor's library."""
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        address = (properties.pci_domain_id, properties.pci_bus_id, properties.pci_device_id)
+        return amd.gpu_id(*address)
+    return f"{nvidia.PREFIX}{properties.uuid}"
+
+
+def _occupy_simulated_gpu(node_id: str, stack: ExitStack) -> str:
     global _simulated_gpu
-    node_id = ray.get_runtime_context().get_node_id()
-    node_index = sorted(node["NodeID"] for node in ray.nodes() if node["Alive"]).index(node_id)
-    _simulated_gpu = stack.enter_context(occupy(node_folder(node_id), node_id, node_index))
+    occupied = occupy(simulated_folder(node_id), node_id, actors.node_index(node_id))
+    _simulated_gpu = stack.enter_context(occupied)
     return _simulated_gpu.id

@@ -1,0 +1,1 @@
+"""Run records, what is made of them, and profiler traces."""

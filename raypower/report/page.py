@@ -1,0 +1,51 @@
+"""A run's report, as one HTML file that needs nothing else."""
+
+import base64
+from importlib import resources
+
+import jinja2
+
+from raypower.control.diagnosis import WORDS
+from raypower.report import plots
+from raypower.report.record import Record
+from raypower.report.summary import first_findings, summarise
+
+_MOST_CHANGES = 200
+
+
+def render(record: Record, price_per_kwh: float | None = None, currency: str = "") -> str:
+    summary = summarise(record, price_per_kwh)
+    source = resources.files("raypower.report").joinpath("page.html").read_text("utf-8")
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    return environment.from_string(source).render(
+        run=summary,
+        record=record,
+        words=WORDS,
+        price=price_per_kwh,
+        currency=currency,
+        changes=record.changes[-_MOST_CHANGES:],
+        pictures={
+            title: base64.b64encode(image).decode()
+            for title, image in _pictures(record).items()
+            if image
+        },
+    )
+
+
+def _pictures(record: Record) -> dict[str, bytes | None]:
+    if not record.points:
+        return {}
+    first, last = first_findings(record), record.findings[-1] if record.findings else None
+    stragglers = first.diagnosis["stragglers"] if first and first.diagnosis else []
+    panels = {}
+    if first and not first.tuned:
+        panels["Before any move"] = first.leads_s
+    if last and (last.tuned or not panels):
+        panels["At the end"] = last.leads_s
+    is_mapped = any(len(point.cap_w) == len(record.gpus) for point in record.points)
+    return {
+        "Lead through a step": plots.leads(panels, "mark") if panels else None,
+        "Over the run": plots.over_time(record, stragglers[0]["rank"] if stragglers else None),
+        "Nodes and their GPUs": plots.node_map(record) if is_mapped else None,
+        "Budgets and their use": plots.budgets(record),
+    }

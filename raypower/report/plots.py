@@ -1,0 +1,163 @@
+"""The report's pictures, as PNG files. Each stays readable from 2 GPUs to thousands."""
+
+import io
+import itertools
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from raypower.control.values import Floats
+from raypower.report.record import Findings, Point, Record
+
+_STYLE: Any = {
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlelocation": "left",
+    "axes.titlesize": 10,
+    "axes.formatter.useoffset": False,
+    "legend.frameon": False,
+    # A name with dollar signs in it is not a formula.
+    "text.parse_math": False,
+}
+_LAST, _OTHERS = "#c2410c", "#2563eb"
+_MOST_LINES, _MOST_POINTS, _MOST_LABELS, _MOST_BUDGETS = 16, 1200, 32, 9
+_SERIES = {"cap_w": "Cap, W", "power_w": "Draw, W", "clock_mhz": "Clock, MHz", "temp_c": "Temperature, °C"}
+
+Leads = Sequence[tuple[int, Sequence[float | None]]]
+
+
+def png(height: float, draw: Callable[[Figure], object]) -> bytes:
+    with _quietly():
+        figure, image = Figure(figsize=(9.5, height), layout="constrained"), io.BytesIO()
+        draw(figure)
+        figure.savefig(image, format="png", dpi=140)
+    return image.getvalue()
+
+
+def leads(panels: Mapping[str, Leads], x_label: str) -> bytes:
+    """Each panel's first rank is its straggler."""
+
+    def draw(figure: Figure) -> None:
+        row = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+        for axes, (title, ranks) in zip(row, panels.items(), strict=True):
+            for place, (rank, lead_s) in reversed(list(enumerate(ranks))):
+                label = {0: f"rank {rank}, least lead", 1: "other ranks"}.get(place)
+                style = {"color": _OTHERS, "alpha": 0.45} if place else {"color": _LAST, "lw": 2}
+                axes.plot(np.array(lead_s, dtype=float) * 1e3, label=label, **style)
+            axes.set(title=title, xlabel=x_label)
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+            axes.legend()
+        row[0].set_ylabel("lead, ms")
+
+    return png(3, draw)
+
+
+def over_time(record: Record, straggler: int | None) -> bytes:
+    # After a resize, only the last size's GPUs can be followed.
+    points = [p for p in record.points if len(p.cap_w) == len(record.points[-1].cap_w)]
+    points = points[:: 1 + len(points) // _MOST_POINTS]
+    minutes = _minutes(points, record)
+    series = {title: v for key, title in _SERIES.items() if not np.isnan(v := _table(points, key)).all()}
+
+    def draw(figure: Figure) -> None:
+        column = figure.subplots(len(series) + 1, 1, sharex=True, squeeze=False)[:, 0]
+        for axes, (title, values) in zip(column, series.items(), strict=False):
+            _fleet(axes, minutes, values, straggler)
+            axes.set_title(title)
+        if series:
+            figure.legend(*column[0].get_legend_handles_labels(), loc="outside upper right", ncols=4)
+        steps_ms = np.array([point.step_s for point in points]) * 1e3
+        column[-1].plot(minutes, steps_ms, color="#111827", lw=1)
+        low, high = np.percentile(steps_ms, [0, 98])
+        column[-1].set(title="Step time, ms", xlabel="minutes", ylim=(0.99 * low, 1.01 * high))
+
+    return png(1.6 * (len(series) + 1) + 0.5, draw)
+
+
+def node_map(record: Record) -> bytes:
+    nodes: dict[str, list[int]] = {}
+    for rank, gpu in enumerate(record.gpus):
+        nodes.setdefault(gpu.node, []).append(rank)
+    points = [point for point in record.points if len(point.cap_w) == len(record.gpus)]
+    untuned = list(itertools.takewhile(lambda point: not point.tuned, points))
+    tuned = [point for point in points if point.tuned]
+    panels = {"Lead before any move, ms": _table((untuned or points)[-1:], "lead_s")[0] * 1e3}
+    if tuned:
+        panels["Tuned cap, W"] = _table(tuned[-1:], "cap_w")[0]
+    slots, few = max(map(len, nodes.values())), len(nodes) <= _MOST_LABELS
+    hosts = [record.gpus[ranks[0]].host for ranks in nodes.values()]
+    names = hosts if len(set(hosts)) == len(hosts) else [node[:8] for node in nodes]
+
+    def draw(figure: Figure) -> None:
+        shape = (1, len(panels)) if few else (len(panels), 1)
+        for axes, (title, values) in zip(figure.subplots(*shape, squeeze=False).flat, panels.items(), strict=True):
+            grid = np.full((len(nodes), slots), np.nan)
+            for row, ranks in enumerate(nodes.values()):
+                grid[row, : len(ranks)] = values[ranks]
+            colours = "Blues" if "Lead" in title else "Oranges"
+            figure.colorbar(axes.imshow(grid if few else grid.T, aspect="auto", cmap=colours, interpolation="nearest"))
+            axes.set(title=title, xlabel="GPU" if few else "node", ylabel="" if few else "GPU")
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+            if few:
+                axes.set_yticks(range(len(names)), [name[:24] for name in names])
+
+    return png(1.3 + 0.22 * len(nodes) if few else 2.1 * len(panels), draw)
+
+
+def budgets(record: Record) -> bytes | None:
+    histories: dict[str, list[tuple[Findings, Any]]] = {}
+    for findings in record.findings:
+        for use in findings.budgets:
+            name = use.level if use.level in ("job", "cluster") else f"{use.level} {use.name}"
+            if use.limit_w is not None:
+                histories.setdefault(name, []).append((findings, use))
+    shown = list(histories.items())[:_MOST_BUDGETS]
+    rows, columns = -(-len(shown) // 3), min(3, len(shown))
+
+    def draw(figure: Figure) -> None:
+        for place, (name, history) in enumerate(shown, 1):
+            axes, minutes = figure.add_subplot(rows, columns, place), _minutes([h[0] for h in history], record)
+            for key, label, colour in (("limit_w", "limit", "#111827"), ("caps_w", "caps", _LAST), ("power_w", "draw", _OTHERS)):
+                watts = np.array([getattr(use, key) for _, use in history], dtype=float)
+                axes.plot(minutes, watts / 1e3, "--" if label == "limit" else "-", color=colour, label=label)
+            axes.set(title=f"{name[:40]}, kW", xlabel="minutes")
+        figure.legend(*axes.get_legend_handles_labels(), loc="outside upper right", ncols=3)
+
+    return png(2.3 * rows + 0.3, draw) if shown else None
+
+
+def _fleet(axes: Axes, minutes: Floats, values: Floats, straggler: int | None) -> None:
+    if values.shape[1] <= _MOST_LINES:
+        axes.plot(minutes, values, color=_OTHERS, alpha=0.45, lw=1)[0].set_label("each GPU")
+    else:
+        low, tenth, middle, ninetieth, high = np.nanpercentile(values, [0, 10, 50, 90, 100], axis=1)
+        axes.fill_between(minutes, low, high, color=_OTHERS, alpha=0.12, lw=0, label="all GPUs")
+        axes.fill_between(minutes, tenth, ninetieth, color=_OTHERS, alpha=0.25, lw=0, label="middle 80%")
+        axes.plot(minutes, middle, color=_OTHERS, lw=1, label="median")
+    if straggler is not None and straggler < values.shape[1]:
+        axes.plot(minutes, values[:, straggler], color=_LAST, lw=1.5, label=f"rank {straggler}, the straggler")
+
+
+def _table(points: Sequence[Point], key: str) -> Floats:
+    """`[point, gpu]`"""
+    return np.array([getattr(p, key) or [None] * len(p.cap_w) for p in points], dtype=float)
+
+
+def _minutes(lines: Sequence[Point | Findings], record: Record) -> Floats:
+    return (np.array([line.time_s for line in lines]) - record.points[0].time_s) / 60
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Missing readings, and glyphs that the font lacks, are no news to the reader."""
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield

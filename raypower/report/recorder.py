@@ -1,0 +1,111 @@
+"""Turns a job's steps into the lines of its run record. docs/record.md has the format."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import ArrayLike
+
+from raypower.control.recent import Picture, Recent
+from raypower.control.values import Floats, Sample
+
+_SAMPLE_S, _SAMPLE_S_PER_GPU = 2.0, 0.01
+_FINDINGS_EVERY = 2
+_PROFILED_GPUS = 16
+_MOST_WAITING_BYTES = 1 << 23
+
+
+class Recorder:
+    """Keeps lines until they are known to be taken. If nobody takes them, the oldest are lost.
+
+    `to_unix_s` turns the times that it is given into the ones that it writes.
+    """
+
+    def __init__(self, to_unix_s: Callable[[float], float] | None = None) -> None:
+        self._to_unix_s = to_unix_s or (lambda _: time.time())
+        self._lines: deque[tuple[int, bytes]] = deque()
+        self._number = self._bytes = self._samples = 0
+        self._steps_s: list[float] = []
+        self._due_s, self._energy_j = 0.0, 0.0
+        self._findings_at = 1
+        self._gpus: Sequence[object] = ()
+        self._was_tuned = False
+
+    def see(self, sample: Sample, recent: Recent, baseline_w: Floats | None, now_s: float) -> None:
+        cap_w = np.asarray(sample.cap_w, dtype=float)
+        power_w = np.asarray(np.nan if sample.power_w is None else sample.power_w, dtype=float)
+        self._energy_j += float(np.nan_to_num(power_w.sum() * sample.step_s))
+        self._steps_s.append(sample.step_s)
+        if now_s < self._due_s or (picture := recent.picture()) is None:
+            del self._steps_s[:-10_000]
+            return
+        self._due_s = now_s + max(_SAMPLE_S, _SAMPLE_S_PER_GPU * len(cap_w))
+        tuned = baseline_w is not None and bool((np.abs(cap_w - baseline_w) >= 1).any())
+        self._was_tuned |= tuned
+        self._samples += 1
+        self._add(
+            "sample",
+            now_s,
+            step=sample.step,
+            step_s=float(np.median(self._steps_s)),
+            tuned=tuned,
+            energy_j=round(self._energy_j),
+            cap_w=_listed(cap_w, 0),
+            power_w=_listed(sample.power_w, 0),
+            clock_mhz=_listed(sample.clock_mhz, 0),
+            temp_c=_listed(sample.temp_c, 1),
+            lead_s=_listed(picture.lead_s, 5),
+        )
+        self._steps_s = []
+
+    def note_change(self, step: int, reason: str, caps_w: Floats | None, now_s: float) -> None:
+        self._add("change", now_s, step=step, reason=reason, caps_w=_listed(caps_w, 0))
+
+    def wants_findings(self) -> bool:
+        return self._samples >= self._findings_at
+
+    def note_findings(
+        self,
+        gpus: Sequence[tuple[str | None, str, str]],
+        picture: Picture,
+        budgets: list[dict[str, Any]],
+        findings: dict[str, Any],
+        now_s: float,
+    ) -> None:
+        """`gpus` has the id, node and host of each rank."""
+        self._findings_at = self._samples + max(_FINDINGS_EVERY, min(self._samples // 10, 30))
+        if gpus != self._gpus:
+            self._gpus = gpus
+            self._add("gpus", now_s, gpus=[{"id": i, "node": n, "host": h} for i, n, h in gpus])
+        # The straggler, the leader, and a fair spread of those between.
+        picks = np.linspace(0, len(gpus) - 1, min(len(gpus), _PROFILED_GPUS)).round().astype(int)
+        ahead_s = picture.marks_s.max(axis=0) - picture.marks_s
+        self._add(
+            "findings",
+            now_s,
+            tuned=self._was_tuned,
+            budgets=[{k: b[k] for k in ("level", "name", "limit_w", "caps_w", "power_w")} for b in budgets],
+            leads_s=[(int(r), _listed(ahead_s[r], 5)) for r in np.argsort(picture.lead_s)[picks]],
+            **findings,
+        )
+
+    def take(self, received: int) -> tuple[list[bytes], int]:
+        """The lines after number `received`, and the number of the last."""
+        while self._lines and self._lines[0][0] <= received:
+            self._bytes -= len(self._lines.popleft()[1])
+        return [line for _, line in self._lines], self._number
+
+    def _add(self, kind: str, now_s: float, **fields: Any) -> None:
+        line = msgspec.json.encode({"kind": kind, "time_s": round(self._to_unix_s(now_s), 2), **fields})
+        self._number, self._bytes = self._number + 1, self._bytes + len(line)
+        self._lines.append((self._number, line))
+        while self._bytes > _MOST_WAITING_BYTES:
+            self._bytes -= len(self._lines.popleft()[1])
+
+
+def _listed(values: ArrayLike | None, digits: int) -> list[float] | None:
+    """NaN becomes null."""
+    return None if values is None else list(np.round(np.asarray(values, dtype=float), digits).tolist())

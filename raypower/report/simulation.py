@@ -1,0 +1,121 @@
+"""Runs a scenario for `raypower simulate`: against untouched caps, and with a record if asked."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from raypower.config import Config, given
+from raypower.control import Decision, Gpu, Sample
+from raypower.control.diagnosis import diagnose
+from raypower.control.recent import Recent
+from raypower.control.tenant import TenantController
+from raypower.report.record import RecordWriter, header
+from raypower.report.recorder import Recorder
+from raypower.sim.cluster import SimulatedCluster
+from raypower.sim.run import Trace, run, uniform
+from raypower.sim.scenario import Scenario
+
+
+def simulate(
+    scenario: Scenario, config: Config, steps: int, record: Path | None, on_step: Callable[[], object]
+) -> dict[str, Any]:
+    """Compares the last third of two runs on one seed. `on_step` is called in both."""
+    gpus = SimulatedCluster(scenario).gpus
+    controller = TenantController(config, gpus)
+    if config.mode == "cpu-slosh":
+        nodes = controller.bounds.nodes.items()
+        controller.set_credit({node: config.max_slosh_w * len(own) for node, own in nodes})
+    witness, untouched = _Witness(scenario, config, controller, gpus, record), Recent()
+
+    def see_untouched(sample: Sample, _: list[Decision]) -> None:
+        untouched.add(sample)
+        on_step()
+
+    def see(sample: Sample, decisions: list[Decision]) -> None:
+        witness.see(sample, decisions)
+        on_step()
+
+    base = run(scenario, config, steps, uniform, see_untouched)
+    trace = run(scenario, config, steps, lambda *_: controller, see)
+    witness.end()
+    settled = slice(steps - max(1, steps // 3), steps)
+    before, after = _means(base, settled, base.last_caps_w), _means(trace, settled, controller.tuned_w)
+    return {
+        "simulated": True,
+        "mode": config.mode,
+        "policy": config.policy,
+        "part": scenario.part.name,
+        "gpus": scenario.gpus,
+        "budget_w": config.budget_w,
+        "throughput_change": trace.speed_change(base, settled),
+        "power_change": after["power_w"] / before["power_w"] - 1,
+        "energy_change": trace.energy_change(base, settled),
+        "before": before,
+        "after": after,
+        "diagnosis": diagnose(untouched.picture()),
+        "proof": controller.proof,
+        "decisions": [{"step": d.step, "reason": d.reason} for d in trace.decisions],
+    }
+
+
+def _means(trace: Trace, steps: slice, caps_w: Any) -> dict[str, float]:
+    return {
+        "step_s": float(trace.step_s[steps].mean()),
+        "power_w": trace.energy_j(steps) / float(trace.step_s[steps].sum()),
+        "lowest_cap_w": float(caps_w.min()),
+        "highest_cap_w": float(caps_w.max()),
+    }
+
+
+class _Witness:
+    """Writes the record that a real job would leave."""
+
+    def __init__(
+        self,
+        scenario: Scenario,
+        config: Config,
+        controller: TenantController,
+        gpus: Sequence[Gpu],
+        path: Path | None,
+    ) -> None:
+        self._config, self._controller = config, controller
+        self._gpus = [(gpu.id, gpu.node, gpu.node) for gpu in gpus]
+        self._nominal_mhz = [scenario.part.nominal_mhz] * len(gpus)
+        name = config.name or f"{scenario.gpus} × {scenario.part.name}, {scenario.parallel}"
+        first = header(f"seed-{scenario.seed}", name, given(config), simulated=True)
+        self._writer = RecordWriter(path, first) if path else None
+        self._recorder, self._recent = Recorder(lambda now_s: now_s), Recent()
+        self._now_s, self._received = first.time_s, 0
+
+    def see(self, sample: Sample, decisions: list[Decision]) -> None:
+        if self._writer is None:
+            return
+        self._now_s += sample.step_s
+        self._recent.add(sample)
+        self._recorder.see(sample, self._recent, self._controller.baseline_w, self._now_s)
+        for decision in decisions:
+            self._recorder.note_change(decision.step, decision.reason, decision.caps_w, self._now_s)
+        if self._recorder.wants_findings():
+            self._write(self._writer, last=False)
+
+    def end(self) -> None:
+        if self._writer:
+            self._write(self._writer, last=True)
+            self._writer.end("finished", self._now_s)
+
+    def _write(self, writer: RecordWriter, last: bool) -> None:
+        if picture := self._recent.picture():
+            budget = {"level": "job", "name": None, "limit_w": self._controller.bounds.budget_w}
+            use = {"caps_w": float(np.sum(picture.cap_w)), "power_w": float(picture.power_w.sum())}
+            findings = {
+                "mode": self._config.mode,
+                "counters": False,
+                "warnings": [],
+                "diagnosis": diagnose(picture, self._nominal_mhz),
+                "proof": self._controller.proof,
+            }
+            self._recorder.note_findings(self._gpus, picture, [budget | use], findings, self._now_s)
+        lines, self._received = self._recorder.take(self._received)
+        writer.add(lines, last=last)

@@ -1,0 +1,1 @@
+"""Kernel-level lead, from the PyTorch profiler's traces."""

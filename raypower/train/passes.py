@@ -1,0 +1,55 @@
+"""Counts a step's forward and backward passes, to tell a usual step from any other."""
+
+
+class Passes:
+    """Learns how many passes a step accumulates, and from that, when one was skipped.
+
+    The ways to end a step return its passes, or None if it is not comparable with the others.
+    """
+
+    def __init__(self) -> None:
+        self.number = 0
+        self._usual: int | None = None
+        self._done = self._since_optimizer = self._before = 0
+        self._has_begun = self._paused = self._paused_before = False
+
+    @property
+    def is_open(self) -> bool:
+        return self._done > 0
+
+    @property
+    def is_last(self) -> bool:
+        """Whether the pass under way may be the step's last."""
+        return self._usual is None or self._done + 1 >= self._usual
+
+    @property
+    def is_full(self) -> bool:
+        """A pass that begins now belongs to the next step: a gradient scaler has skipped this one."""
+        return self._usual is not None and self._done >= self._usual
+
+    def begin(self) -> bool:
+        """Returns whether this is the step's first forward pass."""
+        is_first, self._has_begun = not self._has_begun, True
+        return is_first
+
+    def count(self) -> None:
+        self._done += 1
+        self._since_optimizer += 1
+
+    def pause(self) -> None:
+        """An evaluation or a checkpoint."""
+        self._paused = True
+
+    def end_at_optimizer(self) -> int | None:
+        if self._since_optimizer == self._before:
+            self._usual = self._before
+        self._before, self._since_optimizer = self._since_optimizer, 0
+        return self.end_unstepped()
+
+    def end_unstepped(self) -> int | None:
+        # What happens in every step, such as a teacher's pass, is part of the step.
+        is_usual = self._done == self._usual and (self._paused_before or not self._paused)
+        self.number += 1
+        self._paused_before, self._paused = self._paused, False
+        self._done, self._has_begun = 0, False
+        return self._usual if is_usual else None
