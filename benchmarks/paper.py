@@ -1,4 +1,4 @@
-"""The three modes on one simulated MI300X node at the paper's spread, beside the paper's results."""
+"""The three modes on one simulated MI300X node at the paper's spread, beside its results."""
 
 from dataclasses import replace
 

@@ -88,5 +88,12 @@ def main() -> None:
     table(
         f"Three jobs in 6 racks, against a static split, simulated, {SEEDS} clusters",
         ("Total throughput", "Worst", "Worst job's speed", "Least caps, over the job's floor"),
-        [[f"{total.mean():+.2%}", f"{total.min():+.2%}", f"{least.min():+.2%}", f"{floor.min():.2f}"]],
+        [
+            [
+                f"{total.mean():+.2%}",
+                f"{total.min():+.2%}",
+                f"{least.min():+.2%}",
+                f"{floor.min():.2f}",
+            ]
+        ],
     )

@@ -3,15 +3,25 @@
 import click
 
 import raypower
-from raypower.cli.demo import demo
-from raypower.cli.status import status
+from raypower.cli import administer, analyze, demo, host, report, simulate, status, steer
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(raypower.__version__, prog_name="raypower")
 def main() -> None:
-    """Per-GPU power caps for Ray Train."""
+    """Per-GPU power caps for Ray Train.
+
+    \b
+    Examples:
+      raypower demo
+      raypower status --watch
+    """
 
 
-main.add_command(demo)
-main.add_command(status)
+for command in (
+    *(demo.demo, simulate.simulate, analyze.analyze, report.report, status.status),
+    *(administer.up, administer.down, administer.budget),
+    *(steer.mode, steer.pause, steer.resume),
+    *(host.keeper, host.restore, host.doctor),
+):
+    main.add_command(command)

@@ -1,58 +1,86 @@
-"""Joining a running Ray cluster from the command line."""
+"""Reaching a running Ray cluster from the command line."""
 
 import logging
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
+from io import StringIO
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 import click
 
-_CONNECT_TIMEOUT_S = 5.0
+from raypower.cli.options import mistakes, plain
 
-address_option = click.option(
-    "--address",
-    envvar="RAY_ADDRESS",
-    metavar="HOST:PORT",
-    help="The Ray head's address. Default: RAY_ADDRESS, or the cluster on this machine.",
-)
+if TYPE_CHECKING:
+    from raypower.cluster.client import Line
+
+_CONNECT_TIMEOUT_S = 5.0
+_USUAL_PORTS = {"http": 80, "https": 443}
 
 
 @contextmanager
-def connected(address: str | None) -> Iterator[None]:
-    """Be a driver of the cluster. It never starts one, and its errors are for a user to read."""
+def connected(address: str | None) -> Iterator["Line"]:
+    """It never starts a cluster, and its errors are for a user to read."""
     address = address or "auto"
     if address != "auto":
         _check_reachable(address)
-    import ray
+    ray = _import_ray()
+    from raypower.cluster.client import DriverLine
+    from raypower.config import ConfigError
 
+    with mistakes(ConfigError):
+        if address.startswith(("http://", "https://")):
+            from raypower.cluster.dashboard import DashboardError, DashboardLine
+
+            with mistakes(DashboardError):
+                yield DashboardLine(address.rstrip("/"))
+            return
+        try:
+            ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+        except ConnectionError:
+            raise click.ClickException(
+                "found no running Ray cluster; run this on one of its nodes, or give --address"
+            ) from None
+        except (RuntimeError, ValueError, ImportError, ray.exceptions.RayError) as error:
+            raise click.ClickException(f"cannot join the cluster: {_line(error)}") from None
+        try:
+            yield DriverLine()
+        except ray.exceptions.RayError as error:
+            raise click.ClickException(f"the cluster did not answer: {_line(error)}") from None
+        finally:
+            ray.shutdown()
+
+
+def _import_ray() -> Any:
     try:
-        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
-        yield
-    except ConnectionError:
+        with redirect_stdout(StringIO()):
+            import ray
+    except Exception as error:  # An amdsmi without its library raises KeyError.
         raise click.ClickException(
-            "found no running Ray cluster; run this on one of its nodes, "
-            "or give its head with --address HOST:PORT"
+            f"Ray cannot be imported ({type(error).__name__}: {_line(error)}); run "
+            "`raypower doctor`"
         ) from None
-    except ray.exceptions.RayError as error:
-        raise click.ClickException(f"the cluster did not answer: {error}") from None
-    finally:
-        ray.shutdown()
+    return ray
+
+
+def _line(error: Exception) -> str:
+    return plain(" ".join(str(error).split())[:400])
 
 
 def _check_reachable(address: str) -> None:
     """Ray itself retries a dead address for many minutes."""
     try:
         parts = urlsplit(address if "://" in address else f"//{address}")
-        host, port = parts.hostname, parts.port
+        host, port = parts.hostname, parts.port or _USUAL_PORTS.get(parts.scheme)
     except ValueError:
         host = port = None
-    if not (host and port) or address.startswith("http"):
+    if not (host and port):
         raise click.ClickException(
-            f"address {address!r} is not the HOST:PORT of a Ray head "
-            "(its port is usually 6379; the dashboard's does not work here)"
+            f"address {address!r} is neither a Ray head's HOST:PORT (usually 6379) "
+            "nor its dashboard's http://HOST:PORT (usually 8265)"
         )
     try:
         socket.create_connection((host, port), timeout=_CONNECT_TIMEOUT_S).close()
-    except OSError as error:
+    except (OSError, UnicodeError) as error:
         raise click.ClickException(f"no Ray cluster answers at {address}: {error}") from None

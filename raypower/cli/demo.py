@@ -1,9 +1,10 @@
 """`raypower demo`."""
 
-import json
 from typing import TYPE_CHECKING, Any
 
 import click
+
+from raypower.cli.options import MODES, Choice, echo_json, json_option
 
 if TYPE_CHECKING:
     from raypower.config import Mode
@@ -12,12 +13,12 @@ if TYPE_CHECKING:
 @click.command()
 @click.option(
     "--mode",
-    type=click.Choice(["gpu-red", "gpu-realloc", "observe"]),
+    type=Choice(MODES[:3]),
     default="gpu-red",
     show_default=True,
     help="Save power at the same speed, gain speed under a budget, or only measure.",
 )
-@click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+@json_option
 def demo(mode: "Mode", as_json: bool) -> None:
     """Balance a real training job on simulated GPUs.
 
@@ -29,7 +30,7 @@ def demo(mode: "Mode", as_json: bool) -> None:
       raypower demo
       raypower demo --mode gpu-realloc --json
     """
-    from raypower.cli import render
+    from raypower.cli import render_results, tables
     from raypower.cli.progress import demo_progress
     from raypower.demo.local_cluster import ClusterError
     from raypower.demo.run import run_demo
@@ -40,8 +41,8 @@ def demo(mode: "Mode", as_json: bool) -> None:
     except ClusterError as error:
         raise click.ClickException(str(error)) from None
     if as_json:
-        click.echo(json.dumps(result))
+        echo_json(result)
     else:
-        render.console().print(render.demo_result(result))
+        tables.console().print(render_results.demo(result))
     if not result["restored"]:
         raise click.ClickException("the simulated caps were not put back as found")

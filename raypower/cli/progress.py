@@ -1,19 +1,38 @@
 """Progress on stderr: a bar on a terminal, and a line now and then in a log."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from raypower.cli.render import console
-from raypower.demo.run import GPUS_PER_NODE, NODES, STEPS
+from raypower.cli.tables import console
 
-_LINE_EVERY_STEPS = 50
+_LINE_EVERY_STEPS, _LINE_EVERY_S = 50, 5.0
+
+
+@contextmanager
+def step_progress(steps: int) -> Iterator[Callable[[], None]]:
+    stderr, done, shown_s = console(stderr=True), 0, time.monotonic()
+    with Progress(console=stderr, transient=True, disable=not stderr.is_terminal) as bar:
+        task = bar.add_task("simulating", total=steps)
+
+        def advance() -> None:
+            nonlocal done, shown_s
+            done += 1
+            bar.update(task, completed=done)
+            if bar.disable and time.monotonic() - shown_s > _LINE_EVERY_S:
+                shown_s = time.monotonic()
+                stderr.print(f"simulating: {done / steps:.0%}")
+
+        yield advance
 
 
 @contextmanager
 def demo_progress() -> Iterator[Callable[[dict[str, Any]], None]]:
+    from raypower.demo.run import GPUS_PER_NODE, NODES, STEPS
+
     stderr = console(stderr=True)
     stderr.print(f"Starting a local Ray cluster: {NODES} nodes × {GPUS_PER_NODE} simulated GPUs")
     columns = (BarColumn(bar_width=12), TimeElapsedColumn(), TextColumn("{task.description}"))

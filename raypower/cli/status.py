@@ -1,12 +1,12 @@
 """`raypower status`."""
 
-import json
 import time
 from contextlib import suppress
 
 import click
 
-from raypower.cli.connection import address_option, connected
+from raypower.cli.connection import connected
+from raypower.cli.options import address_option, echo_json, json_option
 
 _WATCH_PERIOD_S = 2.0
 
@@ -14,29 +14,27 @@ _WATCH_PERIOD_S = 2.0
 @click.command()
 @address_option
 @click.option("--watch", is_flag=True, help="Refresh every 2 s, until Ctrl-C.")
-@click.option("--json", "as_json", is_flag=True, help="Print the state as one line of JSON.")
+@json_option
 def status(address: str | None, watch: bool, as_json: bool) -> None:
-    """Show the jobs, their GPUs' caps and leads, and the latest decisions.
+    """Show the jobs, their GPUs, the straggler, and the latest decisions.
 
     \b
     Examples:
       raypower status --watch
-      raypower status --address head.example.com:6379 --json
+      raypower status --address http://127.0.0.1:8265 --json
     """
-    from raypower.cli import render
+    from raypower.cli import render_state, tables
 
-    console = render.console()
-    with connected(address), suppress(KeyboardInterrupt):
-        from raypower.cluster.client import state
-
+    console = tables.console()
+    with connected(address) as line, suppress(KeyboardInterrupt):
         while True:
-            now = state()
+            now = line.state()
             if as_json:
-                click.echo(json.dumps(now))
+                echo_json(now)
             else:
                 if watch and console.is_terminal:
                     console.clear()
-                console.print(render.status(now))
+                console.print(render_state.status(now))
             if not watch:
                 return
             time.sleep(_WATCH_PERIOD_S)

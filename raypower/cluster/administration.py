@@ -123,13 +123,17 @@ class Administration:
         watts = self._others_w(plan, alive, now_s)
         for _, demand in demands:
             watts[:, demand.gpus] = demand.floor_w, demand.wish_w, demand.most_w
-            for place, floor_w, most_w in zip(demand.gpus, demand.floor_w, demand.most_w, strict=True):
+            for place, floor_w, most_w in zip(
+                demand.gpus, demand.floor_w, demand.most_w, strict=True
+            ):
                 if floor_w < most_w:
                     plan.stuck.pop(self.levels[0].devices[place], None)
         plan.least_w = dict(zip(self._places, watts[0].tolist(), strict=True))
         idle = list(plan.idle_w)
         cast = ([(id(job.steering), d.priority, d.guaranteed_w) for job, d in demands], idle)
-        if self._is_as_before(cast, watts) and all(j.steering and j.steering.controller.has_shares for j, _ in demands):
+        if self._is_as_before(cast, watts) and all(
+            j.steering and j.steering.controller.has_shares for j, _ in demands
+        ):
             plan.idle_w, self.plan = self.plan.idle_w, plan
             return
         allocation = allocate(self._limits, [demand for _, demand in demands], *watts)
@@ -196,4 +200,8 @@ class Administration:
             return f"cannot be capped: {refusal}" if refusal else opted
         if hold.lost:
             return "were changed by another writer"
-        return None if hold.owner == CLUSTER else "are held by a job that is paused, starting or silent"
+        return (
+            None
+            if hold.owner == CLUSTER
+            else "are held by a job that is paused, starting or silent"
+        )

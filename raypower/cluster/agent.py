@@ -8,7 +8,6 @@ import time
 from typing import Any
 
 import psutil
-import ray
 
 from raypower.cluster import actors, metrics
 from raypower.cluster.messages import SIMULATED, Batch, Heartbeat, Reply, pack, unpack

@@ -96,7 +96,9 @@ class Arbiter:
             return []
         suffix = SIMULATED if tree.config.devices == "simulated" else ""
         live = [node + suffix for node, (_, gpus) in self._census.items() if gpus or suffix]
-        live += [n for n in tree.members if n not in live and n.removesuffix(suffix) in self._census]
+        live += [
+            n for n in tree.members if n not in live and n.removesuffix(suffix) in self._census
+        ]
         tree = self._enrol(tree, live)
         if now_s - self._began_s > SILENCE_S or self._has_caught_up(tree):
             tree.share_out(self.jobs(), live, now_s)
@@ -113,9 +115,13 @@ class Arbiter:
             raise ConfigError(f"nothing changed, as it could not be saved: {error}") from None
         self.saved, self.trouble = saved, None
 
-    def set_regime(self, regime: str | None, config: ClusterConfig, settings: dict[str, Any]) -> None:
+    def set_regime(
+        self, regime: str | None, config: ClusterConfig, settings: dict[str, Any]
+    ) -> None:
         """Start, change or end the administrator's budgets."""
-        kept = self.administration and regime and config.devices == self.administration.config.devices
+        kept = (
+            self.administration and regime and config.devices == self.administration.config.devices
+        )
         self.save(regime=regime, cluster=settings, members=self.saved.members if kept else {})
         if regime != self.ledger.regime:
             self.ledger.regime = regime
@@ -128,7 +134,9 @@ class Arbiter:
         if before:
             before.close()
         if self.saved.regime:
-            self.administration = Administration(config, self.saved.members, self.sites, self.ledger)
+            self.administration = Administration(
+                config, self.saved.members, self.sites, self.ledger
+            )
 
     def _enrol(self, tree: Administration, live: list[str]) -> Administration:
         """A node is counted only once that is saved, so that the next coordinator counts it too."""
@@ -137,7 +145,9 @@ class Arbiter:
             if (site := self.sites.get(node)) and site.is_listed and self._census:
                 labels = self._census[node.removesuffix(SIMULATED)][0]
                 known_w = members[node].most_w if node in members else {}
-                most_w = {name: (site.devices[name].range_w or (0, 0))[1] for name in site.gpu_ids()}
+                most_w = {
+                    name: (site.devices[name].range_w or (0, 0))[1] for name in site.gpu_ids()
+                }
                 group = labels.get(tree.config.group_label) or site.group
                 members[node] = Enrolment(host=site.host, group=group, most_w=known_w | most_w)
         if members != tree.members and self._try_to_save(members=members):
@@ -167,7 +177,9 @@ class Arbiter:
         if not gone:
             return
         if tree:
-            if not self._try_to_save(members={n: m for n, m in tree.members.items() if n not in gone}):
+            if not self._try_to_save(
+                members={n: m for n, m in tree.members.items() if n not in gone}
+            ):
                 return
             self._administer(tree.config)
         for job in self._jobs.values():

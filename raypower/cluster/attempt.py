@@ -68,7 +68,9 @@ class Attempt:
 
     def orders(self, turn: int, wants_control: bool, borrow: bool) -> Orders:
         holds = wants_control and not self.ended and (not self.verdict or self.verdict.controlled)
-        return Orders(owner=self.owner(turn) if holds else None, borrow=borrow, verdict=self.verdict)
+        return Orders(
+            owner=self.owner(turn) if holds else None, borrow=borrow, verdict=self.verdict
+        )
 
     def held_gpus(self, owner: str) -> list[Gpu] | None:
         """None until every rank's device is held for this owner."""
@@ -80,7 +82,13 @@ class Attempt:
             if not (name and hold and hold.owner == owner):
                 return None
             gpus.append(
-                Gpu(id=name, node=site.key, min_w=hold.floor_w, max_w=hold.ceiling_w, cap_w=hold.found_w)
+                Gpu(
+                    id=name,
+                    node=site.key,
+                    min_w=hold.floor_w,
+                    max_w=hold.ceiling_w,
+                    cap_w=hold.found_w,
+                )
             )
         self.found_w = {index: gpu.cap_w for index, gpu in enumerate(gpus)}
         return gpus

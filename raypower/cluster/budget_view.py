@@ -65,12 +65,16 @@ def _level(
         "name": level.name and level.name.removesuffix(SIMULATED),
         "host": tree.members[level.name].host if is_node and level.name else None,
         **_use(level.limit_w, level.overhead_w, devices),
-        **(_status(shortfall_w, why) if level.limit_w is not None else _status(0.0, [], "no-limit")),
+        **(
+            _status(shortfall_w, why) if level.limit_w is not None else _status(0.0, [], "no-limit")
+        ),
         "loans": _loans([tree.plan.job_of.get(name, "others") for name in level.devices], devices),
     }
 
 
-def _use(limit_w: float | None, overhead_w: float | None, devices: Sequence[DeviceReport]) -> Fields:
+def _use(
+    limit_w: float | None, overhead_w: float | None, devices: Sequence[DeviceReport]
+) -> Fields:
     caps_w = [device.cap_w for device in devices if device.cap_w is not None]
     power_w = [device.telemetry.power_w for device in devices if device.telemetry.power_w]
     return {
@@ -83,14 +87,23 @@ def _use(limit_w: float | None, overhead_w: float | None, devices: Sequence[Devi
 
 
 def _status(shortfall_w: float, why: list[str], otherwise: str = "in-force") -> Fields:
-    return {"status": "pending" if why else otherwise, "shortfall_w": float(shortfall_w), "why": why}
+    return {
+        "status": "pending" if why else otherwise,
+        "shortfall_w": float(shortfall_w),
+        "why": why,
+    }
 
 
 def _why_short(tree: Administration, level: Level) -> list[str]:
     least_w = sum(tree.plan.least_w.get(name, 0.0) for name in level.devices)
     if least_w <= (level.limit_w or 0.0):
-        silent = {why for name in level.devices if "answer" in (why := tree.plan.stuck.get(name, ""))}
-        return ["the cuts have not been read back everywhere", *(f"some GPUs {why}" for why in silent)]
+        silent = {
+            why for name in level.devices if "answer" in (why := tree.plan.stuck.get(name, ""))
+        }
+        return [
+            "the cuts have not been read back everywhere",
+            *(f"some GPUs {why}" for why in silent),
+        ]
     stuck = Counter(tree.plan.stuck.get(name, "are at their floors") for name in level.devices)
     return [f"{count} GPUs {why}" for why, count in stuck.most_common(5)]
 
@@ -105,7 +118,10 @@ def _loans(parties: Sequence[str], devices: Sequence[DeviceReport]) -> list[Fiel
         above_w[party] += cap_w - even_w
     loans: list[Fields] = []
     while len(loans) < _MOST_LOANS:
-        lender, borrower = min(above_w, key=above_w.__getitem__), max(above_w, key=above_w.__getitem__)
+        lender, borrower = (
+            min(above_w, key=above_w.__getitem__),
+            max(above_w, key=above_w.__getitem__),
+        )
         if (watts := min(-above_w[lender], above_w[borrower])) < 1:
             break
         loans.append({"from": lender, "to": borrower, "watts": round(watts, 1)})

@@ -33,7 +33,7 @@ class DriverLine:
     def state(self) -> Fields:
         try:
             handle = ray.get_actor(relay.NAME, namespace=actors.NAMESPACE)
-            call = handle.state.options(max_task_retries=3).remote()
+            call: Any = handle.state.options(max_task_retries=3).remote()
             found: Any = ray.get(call, timeout=2 * actors.CALL_TIMEOUT_S)
         except (ValueError, ray.exceptions.ActorDiedError):
             return view.no_coordinator()
@@ -62,17 +62,24 @@ def await_state(line: Line, is_done: Callable[[Fields], bool], wait_s: float) ->
 def change_budget(line: Line, level: str, watts: object, wall: bool, wait_s: float) -> list[Fields]:
     """Returns the budgets of that level, once they are in force or the time is up."""
     job = command(line, "budget", {"level": level, "watts": watts, "wall": wall}).get("job")
-    kind, _, name = level.partition(":")
+    named = f"job:{job}" if job else level
+    now = await_state(line, lambda now: is_in_force(now, named), wait_s)
+    return budgets_of(now, named)
 
-    def budgets(now: Fields) -> list[Fields]:
-        if job:
-            return [b for j in now["jobs"] if j["id"] == job for b in j["budgets"][:1]]
-        return [b for b in now["budgets"] if b["level"] == kind and _is_called(b, name)]
 
-    def is_done(now: Fields) -> bool:
-        return all(budget["status"] != "pending" for budget in budgets(now))
+def budgets_of(now: Fields, level: str | None) -> list[Fields]:
+    """Those of one level, or with None, all."""
+    kind, _, name = (level or "").partition(":")
+    jobs = [j for j in now["jobs"] if not level or (kind == "job" and name in (j["id"], j["name"]))]
+    levels = [
+        b for b in now["budgets"] if not level or (b["level"] == kind and _is_called(b, name))
+    ]
+    return levels + [budget for job in jobs for budget in job["budgets"][:1]]
 
-    return budgets(await_state(line, is_done, wait_s))
+
+def is_in_force(now: Fields, level: str | None = None) -> bool:
+    budgets = budgets_of(now, level) if level else now["budgets"]
+    return now["coordinator"] is not None and all(b["status"] != "pending" for b in budgets)
 
 
 def change_mode(line: Line, job: str, mode: str, wait_s: float) -> Fields:
@@ -82,7 +89,9 @@ def change_mode(line: Line, job: str, mode: str, wait_s: float) -> Fields:
     def find(now: Fields) -> Fields:
         return next((dict(job) for job in now["jobs"] if job["id"] == job_id), {})
 
-    return find(await_state(line, lambda now: find(now).get("phase", "starting") != "starting", wait_s))
+    return find(
+        await_state(line, lambda now: find(now).get("phase", "starting") != "starting", wait_s)
+    )
 
 
 def _is_called(budget: Fields, name: str) -> bool:

@@ -39,12 +39,16 @@ class Commands:
             # A new head node, with the old one's volume. Budgets set since the last `up` hold.
             config = ClusterConfig(**kept.cluster)
         self._check_possible(config)
-        arbiter.set_regime(regime if keep and regime else secrets.token_hex(8), config, given(config))
+        arbiter.set_regime(
+            regime if keep and regime else secrets.token_hex(8), config, given(config)
+        )
         return {}
 
     def budget(self, level: str, watts: object, wall: bool = False) -> Answer:
         kind, _, name = level.partition(":")
-        limit = given(Allowance(**{} if watts is None else {"wall_w" if wall else "budget_w": watts}))
+        limit = given(
+            Allowance(**{} if watts is None else {"wall_w" if wall else "budget_w": watts})
+        )
         if kind == "job":
             if wall:
                 raise ConfigError("a job's budget is in GPU watts, not wall watts")
@@ -70,7 +74,9 @@ class Commands:
         """End every budget, and leave the running jobs observing. The nodes are restored next."""
         arbiter = self._arbiter
         if not force and (excesses := self._excesses()):
-            raise ConfigError(f"with the caps as found, {'; '.join(excesses)}. Add --force to do it")
+            raise ConfigError(
+                f"with the caps as found, {'; '.join(excesses)}. Add --force to do it"
+            )
         if arbiter.saved.regime:
             state_dir = arbiter.saved.cluster.get("state_dir")
             arbiter.set_regime(None, ClusterConfig(), {"state_dir": state_dir} if state_dir else {})
@@ -125,10 +131,16 @@ class Commands:
         before_w = {level.key: level.limit_w for level in tree.levels}
         for level in levels_of(config, tree.members):
             least_w = sum(floors_w.get(name, 0.0) for name in level.devices)
-            if level.limit_w not in (None, before_w.get(level.key)) and (level.limit_w or 0) < least_w:
-                overhead = f", with {level.overhead_w:g} W more at the wall" if level.overhead_w else ""
+            if (
+                level.limit_w not in (None, before_w.get(level.key))
+                and (level.limit_w or 0) < least_w
+            ):
+                overhead = (
+                    f", with {level.overhead_w:g} W more at the wall" if level.overhead_w else ""
+                )
                 raise ConfigError(
-                    f"{level.limit_w:g} W for the GPUs of {level.key} is below the {least_w:g} W that "
+                    f"{level.limit_w:g} W for the GPUs of {level.key} is below the "
+                    f"{least_w:g} W that "
                     f"its {len(level.devices)} GPUs need at their floors{overhead}; raise it"
                 )
 

@@ -100,7 +100,12 @@ class Coordinator:
         return {"nodes": _on_every_node(restore_node, True)} if verb == "restore" else dict(answer)
 
     def _do_chores(self) -> None:
-        periods_s = {self._take_census: 2.0, self._tick: _TICK_S, self._publish: 2.0, self._export: 5.0}
+        periods_s = {
+            self._take_census: 2.0,
+            self._tick: _TICK_S,
+            self._publish: 2.0,
+            self._export: 5.0,
+        }
         due_s = dict.fromkeys(periods_s, 0.0)
         while self._arbiter.administration or time.monotonic() - self._used_s < self._idle_exit_s:
             for chore, period_s in periods_s.items():
@@ -171,7 +176,10 @@ def replace_coordinator() -> Any:
             ray.kill(ray.get_actor(NAME, namespace=actors.NAMESPACE), no_restart=True)
         with suppress(ray.exceptions.RayActorError):
             handle = start_coordinator(starter)
-            if ray.get(handle.command.remote(request=request), timeout=60).get("starter") == starter:
+            if (
+                ray.get(handle.command.remote(request=request), timeout=60).get("starter")
+                == starter
+            ):
                 return handle
         time.sleep(0.2)
     raise ConfigError("running jobs keep starting a coordinator of their own; try again")

@@ -3,9 +3,11 @@
 import json
 import shlex
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ray.exceptions import RayError
 from ray.job_submission import JobSubmissionClient
 from ray.util import state as ray_state
 from ray.util.state.exception import RayStateApiException
@@ -18,6 +20,10 @@ _JOB_TIMEOUT_S = 180.0
 _SOURCE_VARIABLE = "RAYPOWER_RELAY"
 
 
+class DashboardError(Exception):
+    """The dashboard did not answer, or refused."""
+
+
 class DashboardLine:
     """Reads the state from a file that the coordinator keeps, and sends a request as a job."""
 
@@ -25,6 +31,22 @@ class DashboardLine:
         self._address = address
 
     def state(self) -> Fields:
+        with self._asking():
+            return self._state()
+
+    def send(self, request: Fields) -> Fields:
+        with self._asking():
+            return self._send(request)
+
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, RuntimeError, ValueError, RayError, RayStateApiException) as error:
+            cause = " ".join(str(error).split())[:400]
+            raise DashboardError(f"the dashboard at {self._address} failed: {cause}") from None
+
+    def _state(self) -> Fields:
         alive = [("name", "=", relay.NAME), ("state", "=", "ALIVE")]
         for actor in ray_state.list_actors(self._address, filters=alive):  # type: ignore[arg-type]
             if actor.ray_namespace != actors.NAMESPACE:
@@ -37,10 +59,12 @@ class DashboardLine:
                     )
                     return dict(json.loads("".join(parts)))
                 time.sleep(_POLL_S)
-            raise ConnectionError("the coordinator runs, and its state cannot be read from its node")
+            raise ConnectionError(
+                "the coordinator runs, and its state cannot be read from its node"
+            )
         return view.no_coordinator()
 
-    def send(self, request: Fields) -> Fields:
+    def _send(self, request: Fields) -> Fields:
         client = JobSubmissionClient(self._address)
         program = f"import os; exec(os.environ[{_SOURCE_VARIABLE!r}])"
         variables = {

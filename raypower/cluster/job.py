@@ -172,7 +172,11 @@ class Job:
         warnings = self.steering.advice() if self.steering else []
         if problem := attempt.problem or (attempt.verdict and attempt.verdict.problem):
             return [f"the job only observes: {problem}"]
-        if attempt.step is None and attempt.is_live(now_s) and now_s - attempt.began_s > _NO_MARKS_S:
+        if (
+            attempt.step is None
+            and attempt.is_live(now_s)
+            and now_s - attempt.began_s > _NO_MARKS_S
+        ):
             warnings.append(
                 "no marks have arrived, so nothing is balanced. If training has begun, call "
                 "raypower.watch(model), or raypower.mark() and raypower.step()"
@@ -206,7 +210,9 @@ class Job:
             return
         if told and told.turn == turn and not attempt.verdict:
             attempt.inherited |= told.controlled
-        if (problem := self._problem(attempt, site, heartbeat, crew)) or self.config.mode == "observe":
+        if (
+            problem := self._problem(attempt, site, heartbeat, crew)
+        ) or self.config.mode == "observe":
             self._give_up(attempt, problem, now_s)
             return
         if self.steering is None:
@@ -217,7 +223,9 @@ class Job:
         if attempt.inherited or (steering.controller.has_shares and fits):
             attempt.verdict = Verdict(controlled=True, turn=turn)
 
-    def _problem(self, attempt: Attempt, site: Site, heartbeat: Heartbeat, crew: Crew) -> str | None:
+    def _problem(
+        self, attempt: Attempt, site: Site, heartbeat: Heartbeat, crew: Crew
+    ) -> str | None:
         if self._unknown or self.config.mode == "observe":
             return self._unknown
         if crew.verdict and crew.verdict.turn == self.changes.turn and crew.verdict.problem:

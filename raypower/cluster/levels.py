@@ -52,7 +52,9 @@ def is_named(name: str, node: str, member: Enrolment) -> bool:
 
 
 def caps_others(config: ClusterConfig, node: str, member: Enrolment) -> bool:
-    return any(n in ("all", member.group) or is_named(n, node, member) for n in config.cap_others_on)
+    return any(
+        n in ("all", member.group) or is_named(n, node, member) for n in config.cap_others_on
+    )
 
 
 def with_limit(
@@ -66,7 +68,9 @@ def with_limit(
     elif kind == "group" and name:
         known = {*config.groups, *(member.group for member in members.values() if member.group)}
         if name not in known:
-            raise ConfigError(f"no group is named {name!r}; there are: {', '.join(sorted(known)) or 'none'}")
+            raise ConfigError(
+                f"no group is named {name!r}; there are: {', '.join(sorted(known)) or 'none'}"
+            )
         settings["groups"] = settings.get("groups", {}) | {name: limit}
     elif kind == "node" and name:
         if not any(is_named(name, *pair) for pair in members.items()):

@@ -1,4 +1,4 @@
-"""Prometheus gauges. Each agent exports its own GPUs', so that the coordinator's work stays small."""
+"""Prometheus gauges. Each agent exports its own GPUs', to keep the coordinator's work small."""
 
 from collections.abc import Mapping
 

@@ -174,7 +174,9 @@ class Node:
                 tenant.note_cap(now_s, device.cap_w)
             crew = crews.setdefault(
                 worker.attempt,
-                Crew(job=worker.job, attempt=worker.attempt, world_size=worker.world_size, members=[]),
+                Crew(
+                    job=worker.job, attempt=worker.attempt, world_size=worker.world_size, members=[]
+                ),
             )
             crew.verdict = tenant.orders.verdict if tenant.orders else crew.verdict
             crew.members.append(

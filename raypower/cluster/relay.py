@@ -53,7 +53,9 @@ def _coordinator(request: dict[str, Any]) -> Any:
         from raypower.cluster import coordinator
     except ImportError:
         raise ImportError("this needs raypower installed on the cluster's head node") from None
-    return (coordinator.replace_coordinator if request.get("replace") else coordinator.start_coordinator)()
+    return (
+        coordinator.replace_coordinator if request.get("replace") else coordinator.start_coordinator
+    )()
 
 
 if __name__ == "__main__":

@@ -67,7 +67,9 @@ class SavedFile:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         replace_file(folder / _FILE, msgspec.json.encode(saved))
         if folder != self._home and chosen != self._pointed:
-            replace_file(check_private(self._home) / _FILE, msgspec.json.encode(Saved(moved_to=chosen)))
+            replace_file(
+                check_private(self._home) / _FILE, msgspec.json.encode(Saved(moved_to=chosen))
+            )
         self._pointed = chosen
 
 

@@ -103,7 +103,9 @@ class Steering:
         if not self.controller.has_shares:
             return None
         # Whole watts, where the floor allows.
-        wanted_w = np.maximum(np.floor(self.controller.caps_w + 1e-7), self.controller.bounds.floor_w)
+        wanted_w = np.maximum(
+            np.floor(self.controller.caps_w + 1e-7), self.controller.bounds.floor_w
+        )
         if self._wanted_w is not None and (wanted_w == self._wanted_w).all():
             return None
         self._wanted_w = wanted_w
@@ -123,7 +125,8 @@ class Steering:
         ceiling_w = self.controller.bounds.ceiling_w
         if config.mode != "gpu-red" and np.allclose(self.controller.baseline_w, ceiling_w):
             advice.append(
-                f"every GPU is already at its ceiling, so {config.mode} can only lower the leaders, "
+                f"every GPU is already at its ceiling, so {config.mode} can only lower "
+                "the leaders, "
                 f"as gpu-red does. To gain speed, set budget_w below {ceiling_w.sum():g}, "
                 "or max_cap_w above the caps found if the GPUs allow it"
             )
@@ -132,7 +135,9 @@ class Steering:
                 advice.append(f"cpu-slosh goes on as gpu-realloc, with no CPU control: {refusal}")
             elif node in self._lending and node not in self._credit_w and self._sites[node].cpu_use:
                 why = lender.why_not or "a lower limit has saved no watts yet"
-                advice.append(f"cpu-slosh frees nothing, as {why}; if that lasts, set mode to gpu-realloc")
+                advice.append(
+                    f"cpu-slosh frees nothing, as {why}; if that lasts, set mode to gpu-realloc"
+                )
         return list(dict.fromkeys(advice))
 
     def borrows(self, node: str) -> bool:

@@ -74,7 +74,7 @@ def describe_gpus(attempt: Attempt) -> list[Fields]:
     picture, phases_s = attempt.recent.picture(), attempt.phases_s()
     if picture and phases_s is not None and not attempt.problem:
         times_s[:] = np.column_stack([picture.lead_s, picture.start_s, phases_s])
-    times_s = np.where(np.isnan(times_s), None, times_s).tolist()  # type: ignore[call-overload]
+    times_s = np.where(np.isnan(times_s), np.array(None), times_s).tolist()
     gpus = []
     for index, (site, name) in sorted(attempt.ranks.items()):
         device = attempt.devices.get(index) or site.device(name)

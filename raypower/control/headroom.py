@@ -35,7 +35,9 @@ class Headroom:
         )
         if moved:
             rising = reading.cap_w >= self._now[0]
-            self._tested |= ~rising & (reading.cap_w <= 1.02 * self.reach_w) & (self.reach_w < np.inf)
+            self._tested |= (
+                ~rising & (reading.cap_w <= 1.02 * self.reach_w) & (self.reach_w < np.inf)
+            )
             fresh = rising & np.isnan(self._before_raise[0])
             self._before_raise[:, fresh] = self._now[:, fresh]
             self._before_raise[:, ~rising] = np.nan

@@ -23,7 +23,7 @@ def softness(pace: Pace) -> float:
     """
     count = max(2, len(pace.lateness))
     # Within 3% of the expected largest of `count` normal values, from 2 to 100,000.
-    largest = math.sqrt(2 * math.log(count)) - 0.66 * count**-0.04
+    largest = math.sqrt(2 * math.log(count)) - 0.66 * math.pow(count, -0.04)
     return math.sqrt(pace.noise + float(np.median(pace.doubt))) * largest / math.log(count)
 
 

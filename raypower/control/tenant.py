@@ -13,7 +13,7 @@ from raypower.control.values import Floats, Gpu
 
 
 class TenantController(Controller):
-    """With `start_w`, it goes on from an earlier controller's caps, once it has its first shares."""
+    """With `start_w`, it goes on from an earlier controller's caps, once it has shares."""
 
     def __init__(self, config: Config, gpus: Sequence[Gpu], start_w: Floats | None = None) -> None:
         super().__init__(config, gpus)

@@ -49,7 +49,8 @@ def _start_ray(
 ) -> dict[str, str | None]:
     from ray.cluster_utils import Cluster
 
-    cluster, state_root = Cluster(shutdown_at_exit=False), os.environ[STATE_DIR_VARIABLE]
+    cluster: Any = Cluster(shutdown_at_exit=False)
+    state_root = os.environ[STATE_DIR_VARIABLE]
     for index, options in enumerate(nodes):
         # As if on hosts of their own. In one folder, each would delete the others' working dirs.
         os.environ[STATE_DIR_VARIABLE] = f"{state_root}/{index}"

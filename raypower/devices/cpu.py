@@ -65,7 +65,8 @@ class CpuLimit:
         Firmware often leaves RAPL at thousands of watts. A cut from there frees none of them.
         """
         if self.unit == "W":
-            rated_uw = self.rated_path and if_readable(lambda: _number(self.rated_path))
+            rated = self.rated_path
+            rated_uw = if_readable(lambda: _number(rated)) if rated else None
             top_w = min(found, rated_uw / 1e6) if rated_uw else found
             return top_w * _LOWEST_SHARE, top_w
         wanted_khz = max(

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -168,7 +169,12 @@ class Keeper:
         floor_w, ceiling_w = self._rules.bounds_w(
             claim, device, found_w, [process.pid for process in workers if process]
         )
-        terms = {"session": session, "owner": owner, "floor": floor_w, "ceiling": ceiling_w}
+        terms: dict[str, Any] = {
+            "session": session,
+            "owner": owner,
+            "floor": floor_w,
+            "ceiling": ceiling_w,
+        }
         if before and not is_new:
             self._holds.commit({name: replace(before, worker=worker, **terms)})
             return

@@ -101,12 +101,16 @@ def _gpu(hardware: Hardware, name: str) -> Check:
         return Check(name, "fail", str(error), "check the driver's log: sudo dmesg")
     detail = f"capped at {cap_w:g} W, in a range of {lowest_w:g} to {highest_w:g} W"
     if highest_w - lowest_w < 10:
-        return Check(name, "warn", f"{detail}, which is too narrow", "none: it can only be observed")
+        return Check(
+            name, "warn", f"{detail}, which is too narrow", "none: it can only be observed"
+        )
     if enforced_w:
         detail += f"; only {enforced_w:g} W is in force"
         return Check(name, "warn", detail, "raise the limit in the BMC, or budget within it")
     if cap_w >= highest_w:
-        remedy = "for gpu-realloc or cpu-slosh to gain speed, set budget_w under the sum of the caps"
+        remedy = (
+            "for gpu-realloc or cpu-slosh to gain speed, set budget_w under the sum of the caps"
+        )
         return Check(name, "ok", f"{detail}, with no headroom", remedy)
     return Check(name, "ok", f"{detail}, with {highest_w - cap_w:g} W of headroom for max_cap_w")
 

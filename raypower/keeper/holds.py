@@ -38,7 +38,7 @@ class Holds:
         self._change(entries, fields, insist=True)
 
     def check(self, name: str, value: float | None) -> None:
-        """Take a reading that came from the sensors. A strange one is confirmed by the next write."""
+        """Take a reading from the sensors. A strange one is confirmed by the next `write_all`."""
         if value is not None and not _is_ours(value, self.entries[name]):
             self._unwritten.add(name)
 

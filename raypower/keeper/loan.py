@@ -35,7 +35,12 @@ class Loan:
             found = limit.read()
             floor, ceiling = limit.span(found)
             entries[limit.id] = Entry(
-                session=session, owner=owner, found=found, floor=floor, ceiling=ceiling, target=found
+                session=session,
+                owner=owner,
+                found=found,
+                floor=floor,
+                ceiling=ceiling,
+                target=found,
             )
         self._holds.commit(entries)
         try:

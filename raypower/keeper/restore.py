@@ -23,7 +23,7 @@ def places(service_folder: Path | None = None) -> list[tuple[Path, Path]]:
 
 
 def restore_node(force: bool, service_folder: Path | None = None) -> dict[str, Any]:
-    """Returns `host`, `devices`, `warnings`, and the `errors` that kept anything from being done."""
+    """Returns `host`, `devices`, `warnings`, and the `errors` that kept work from being done."""
     devices, errors, warnings = [], [], []
     try:
         found = places(service_folder)
@@ -36,8 +36,15 @@ def restore_node(force: bool, service_folder: Path | None = None) -> dict[str, A
             errors.append(str(error))
             continue
         warnings += report.warnings
-        devices += [{"id": name, "done": done, "outcome": how} for name, done, how in report.restored]
-    return {"host": socket.gethostname(), "devices": devices, "warnings": warnings, "errors": errors}
+        devices += [
+            {"id": name, "done": done, "outcome": how} for name, done, how in report.restored
+        ]
+    return {
+        "host": socket.gethostname(),
+        "devices": devices,
+        "warnings": warnings,
+        "errors": errors,
+    }
 
 
 def _restore(folder: Path, path: Path, request: Request) -> Report:
@@ -54,7 +61,8 @@ def _restore(folder: Path, path: Path, request: Request) -> Report:
             report = open_keeper(folder)[0].handle(request, Peer.myself())
     except BlockingIOError:
         raise KeeperError(
-            f"a keeper runs in {folder}, and not at {path}; set {folders.SOCKET_VARIABLE} to its socket"
+            f"a keeper runs in {folder}, and not at {path}; "
+            f"set {folders.SOCKET_VARIABLE} to its socket"
         ) from None
     if report.error:
         raise KeeperError(report.error)

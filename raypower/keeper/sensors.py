@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -24,7 +24,7 @@ class Sensed:
     range_w: tuple[float, float] | None
     cap_w: float | None
     asked_s: float
-    telemetry: Telemetry = Telemetry()
+    telemetry: Telemetry = field(default_factory=Telemetry)
     sensed_s: float = 0.0
     touches: int = 0
 

@@ -29,7 +29,12 @@ _STYLE: Any = {
 }
 _LAST, _OTHERS = "#c2410c", "#2563eb"
 _MOST_LINES, _MOST_POINTS, _MOST_LABELS, _MOST_BUDGETS = 16, 1200, 32, 9
-_SERIES = {"cap_w": "Cap, W", "power_w": "Draw, W", "clock_mhz": "Clock, MHz", "temp_c": "Temperature, °C"}
+_SERIES = {
+    "cap_w": "Cap, W",
+    "power_w": "Draw, W",
+    "clock_mhz": "Clock, MHz",
+    "temp_c": "Temperature, °C",
+}
 
 Leads = Sequence[tuple[int, Sequence[float | None]]]
 
@@ -65,7 +70,9 @@ def over_time(record: Record, straggler: int | None) -> bytes:
     points = [p for p in record.points if len(p.cap_w) == len(record.points[-1].cap_w)]
     points = points[:: 1 + len(points) // _MOST_POINTS]
     minutes = _minutes(points, record)
-    series = {title: v for key, title in _SERIES.items() if not np.isnan(v := _table(points, key)).all()}
+    series = {
+        title: v for key, title in _SERIES.items() if not np.isnan(v := _table(points, key)).all()
+    }
 
     def draw(figure: Figure) -> None:
         column = figure.subplots(len(series) + 1, 1, sharex=True, squeeze=False)[:, 0]
@@ -73,7 +80,9 @@ def over_time(record: Record, straggler: int | None) -> bytes:
             _fleet(axes, minutes, values, straggler)
             axes.set_title(title)
         if series:
-            figure.legend(*column[0].get_legend_handles_labels(), loc="outside upper right", ncols=4)
+            figure.legend(
+                *column[0].get_legend_handles_labels(), loc="outside upper right", ncols=4
+            )
         steps_ms = np.array([point.step_s for point in points]) * 1e3
         column[-1].plot(minutes, steps_ms, color="#111827", lw=1)
         low, high = np.percentile(steps_ms, [0, 98])
@@ -98,12 +107,18 @@ def node_map(record: Record) -> bytes:
 
     def draw(figure: Figure) -> None:
         shape = (1, len(panels)) if few else (len(panels), 1)
-        for axes, (title, values) in zip(figure.subplots(*shape, squeeze=False).flat, panels.items(), strict=True):
+        for axes, (title, values) in zip(
+            figure.subplots(*shape, squeeze=False).flat, panels.items(), strict=True
+        ):
             grid = np.full((len(nodes), slots), np.nan)
             for row, ranks in enumerate(nodes.values()):
                 grid[row, : len(ranks)] = values[ranks]
             colours = "Blues" if "Lead" in title else "Oranges"
-            figure.colorbar(axes.imshow(grid if few else grid.T, aspect="auto", cmap=colours, interpolation="nearest"))
+            figure.colorbar(
+                axes.imshow(
+                    grid if few else grid.T, aspect="auto", cmap=colours, interpolation="nearest"
+                )
+            )
             axes.set(title=title, xlabel="GPU" if few else "node", ylabel="" if few else "GPU")
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
             if few:
@@ -124,10 +139,23 @@ def budgets(record: Record) -> bytes | None:
 
     def draw(figure: Figure) -> None:
         for place, (name, history) in enumerate(shown, 1):
-            axes, minutes = figure.add_subplot(rows, columns, place), _minutes([h[0] for h in history], record)
-            for key, label, colour in (("limit_w", "limit", "#111827"), ("caps_w", "caps", _LAST), ("power_w", "draw", _OTHERS)):
+            axes, minutes = (
+                figure.add_subplot(rows, columns, place),
+                _minutes([h[0] for h in history], record),
+            )
+            for key, label, colour in (
+                ("limit_w", "limit", "#111827"),
+                ("caps_w", "caps", _LAST),
+                ("power_w", "draw", _OTHERS),
+            ):
                 watts = np.array([getattr(use, key) for _, use in history], dtype=float)
-                axes.plot(minutes, watts / 1e3, "--" if label == "limit" else "-", color=colour, label=label)
+                axes.plot(
+                    minutes,
+                    watts / 1e3,
+                    "--" if label == "limit" else "-",
+                    color=colour,
+                    label=label,
+                )
             axes.set(title=f"{name[:40]}, kW", xlabel="minutes")
         figure.legend(*axes.get_legend_handles_labels(), loc="outside upper right", ncols=3)
 
@@ -140,10 +168,18 @@ def _fleet(axes: Axes, minutes: Floats, values: Floats, straggler: int | None) -
     else:
         low, tenth, middle, ninetieth, high = np.nanpercentile(values, [0, 10, 50, 90, 100], axis=1)
         axes.fill_between(minutes, low, high, color=_OTHERS, alpha=0.12, lw=0, label="all GPUs")
-        axes.fill_between(minutes, tenth, ninetieth, color=_OTHERS, alpha=0.25, lw=0, label="middle 80%")
+        axes.fill_between(
+            minutes, tenth, ninetieth, color=_OTHERS, alpha=0.25, lw=0, label="middle 80%"
+        )
         axes.plot(minutes, middle, color=_OTHERS, lw=1, label="median")
     if straggler is not None and straggler < values.shape[1]:
-        axes.plot(minutes, values[:, straggler], color=_LAST, lw=1.5, label=f"rank {straggler}, the straggler")
+        axes.plot(
+            minutes,
+            values[:, straggler],
+            color=_LAST,
+            lw=1.5,
+            label=f"rank {straggler}, the straggler",
+        )
 
 
 def _table(points: Sequence[Point], key: str) -> Floats:
@@ -152,7 +188,7 @@ def _table(points: Sequence[Point], key: str) -> Floats:
 
 
 def _minutes(lines: Sequence[Point | Findings], record: Record) -> Floats:
-    return (np.array([line.time_s for line in lines]) - record.points[0].time_s) / 60
+    return np.array([(line.time_s - record.points[0].time_s) / 60 for line in lines])
 
 
 @contextmanager

@@ -182,7 +182,8 @@ def _header(path: Path, line: bytes) -> Header:
         return msgspec.convert(fields, Header)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, KeyError, TypeError):
         raise RecordError(
-            f"{path}: it is not a run record; a job leaves its own in its storage, as raypower/ID.jsonl"
+            f"{path}: it is not a run record; a job leaves its own in its storage, as "
+            "raypower/ID.jsonl"
         ) from None
 
 

@@ -87,7 +87,10 @@ class Recorder:
             "findings",
             now_s,
             tuned=self._was_tuned,
-            budgets=[{k: b[k] for k in ("level", "name", "limit_w", "caps_w", "power_w")} for b in budgets],
+            budgets=[
+                {k: b[k] for k in ("level", "name", "limit_w", "caps_w", "power_w")}
+                for b in budgets
+            ],
             leads_s=[(int(r), _listed(ahead_s[r], 5)) for r in np.argsort(picture.lead_s)[picks]],
             **findings,
         )
@@ -99,7 +102,9 @@ class Recorder:
         return [line for _, line in self._lines], self._number
 
     def _add(self, kind: str, now_s: float, **fields: Any) -> None:
-        line = msgspec.json.encode({"kind": kind, "time_s": round(self._to_unix_s(now_s), 2), **fields})
+        line = msgspec.json.encode(
+            {"kind": kind, "time_s": round(self._to_unix_s(now_s), 2), **fields}
+        )
         self._number, self._bytes = self._number + 1, self._bytes + len(line)
         self._lines.append((self._number, line))
         while self._bytes > _MOST_WAITING_BYTES:
@@ -108,4 +113,6 @@ class Recorder:
 
 def _listed(values: ArrayLike | None, digits: int) -> list[float] | None:
     """NaN becomes null."""
-    return None if values is None else list(np.round(np.asarray(values, dtype=float), digits).tolist())
+    return (
+        None if values is None else list(np.round(np.asarray(values, dtype=float), digits).tolist())
+    )

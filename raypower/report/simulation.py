@@ -19,7 +19,11 @@ from raypower.sim.scenario import Scenario
 
 
 def simulate(
-    scenario: Scenario, config: Config, steps: int, record: Path | None, on_step: Callable[[], object]
+    scenario: Scenario,
+    config: Config,
+    steps: int,
+    record: Path | None,
+    on_step: Callable[[], object],
 ) -> dict[str, Any]:
     """Compares the last third of two runs on one seed. `on_step` is called in both."""
     gpus = SimulatedCluster(scenario).gpus
@@ -41,7 +45,10 @@ def simulate(
     trace = run(scenario, config, steps, lambda *_: controller, see)
     witness.end()
     settled = slice(steps - max(1, steps // 3), steps)
-    before, after = _means(base, settled, base.last_caps_w), _means(trace, settled, controller.tuned_w)
+    before, after = (
+        _means(base, settled, base.last_caps_w),
+        _means(trace, settled, controller.tuned_w),
+    )
     return {
         "simulated": True,
         "mode": config.mode,
@@ -109,7 +116,7 @@ class _Witness:
         if picture := self._recent.picture():
             budget = {"level": "job", "name": None, "limit_w": self._controller.bounds.budget_w}
             use = {"caps_w": float(np.sum(picture.cap_w)), "power_w": float(picture.power_w.sum())}
-            findings = {
+            findings: dict[str, Any] = {
                 "mode": self._config.mode,
                 "counters": False,
                 "warnings": [],

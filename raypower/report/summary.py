@@ -32,9 +32,13 @@ def summarise(record: Record, price_per_kwh: float | None = None) -> Fields:
         "steps": record.points[-1].step if record.points else 0,
         "changes": changes,
         "energy_kwh": used_j / _J_PER_KWH if used_j else None,
-        "energy_from": ("counters" if last.counters else "power sensors") if last and used_j else None,
+        "energy_from": ("counters" if last.counters else "power sensors")
+        if last and used_j
+        else None,
         "saved_kwh": saved_kwh,
-        "saved_money": None if saved_kwh is None or price_per_kwh is None else saved_kwh * price_per_kwh,
+        "saved_money": None
+        if saved_kwh is None or price_per_kwh is None
+        else saved_kwh * price_per_kwh,
         "diagnosis": first.diagnosis if first else None,
         "warnings": last.warnings if last else [],
     }
@@ -51,7 +55,9 @@ def first_findings(record: Record) -> Findings | None:
 def _proven(findings: Findings | None) -> Fields | None:
     if not (findings and findings.proof and findings.proof["speed"]):
         return None
-    return {key: findings.proof[key] for key in ("speed", "power", "energy", "pairs")} | {"proven": True}
+    return {key: findings.proof[key] for key in ("speed", "power", "energy", "pairs")} | {
+        "proven": True
+    }
 
 
 def _before_and_after(points: list[Point]) -> Fields | None:
@@ -76,7 +82,11 @@ def _energy_j(points: list[Point]) -> tuple[float, float]:
     used_j = tuned_j = before_j = 0.0
     for point in points:
         spent_j = point.energy_j - before_j if point.energy_j >= before_j else point.energy_j
-        used_j, tuned_j, before_j = used_j + spent_j, tuned_j + spent_j * point.tuned, point.energy_j
+        used_j, tuned_j, before_j = (
+            used_j + spent_j,
+            tuned_j + spent_j * point.tuned,
+            point.energy_j,
+        )
     return used_j, tuned_j
 
 
@@ -87,11 +97,17 @@ def _verdict(summary: Fields) -> str:
         diagnosis = summary["diagnosis"]
         found = diagnosis["summary"] if diagnosis else "Too few steps were seen for a diagnosis."
         return f"No tuned caps to compare{label}. {found}"
-    names = {"speed": "speed", "power": "power", "energy": "energy per step"}
-    parts = ", ".join(f"{name} {_change(changes[key])}" for key, name in names.items() if changes[key])
+    parts = describe_changes(changes)
     if changes["proven"]:
         return f"Over {changes['pairs']} pairs of blocks, with 95% intervals{label}: {parts}."
     return f"Before against after{label}: {parts}. That is no proof; set prove=True for one."
+
+
+def describe_changes(changes: Fields) -> str:
+    names = {"speed": "speed", "power": "power", "energy": "energy per step"}
+    return ", ".join(
+        f"{name} {_change(changes[key])}" for key, name in names.items() if changes[key]
+    )
 
 
 def _change(change: Fields) -> str:

@@ -80,7 +80,7 @@ class Fleet:
         )
 
     def steady_c(self, draw_w: Floats) -> Floats:
-        return self._inlet_c + self.heating_c_per_w * draw_w
+        return np.asarray(self._inlet_c + self.heating_c_per_w * draw_w)
 
     def temp_after_c(self, temp_c: Floats, draw_w: Floats, elapsed_s: float) -> Floats:
         steady_c = self.steady_c(draw_w)

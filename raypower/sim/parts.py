@@ -41,7 +41,7 @@ class Curve:
             logs = np.maximum.accumulate(np.log(values))
             slopes = np.diff(logs) / np.diff(np.log(cap_w))
             ends = logs[0] - slopes[0] * np.log(10), logs[-1] + slopes[-1] * np.log(3)
-            return np.exp(np.concatenate([ends[:1], logs, ends[1:]]))
+            return np.asarray(np.exp(np.concatenate([ends[:1], logs, ends[1:]])))
 
         speed = widened(throughput)
         return cls(wide_w, speed / speed[-2], np.minimum(widened(draw_w), wide_w))

@@ -19,7 +19,7 @@ class PerNode:
         self._controllers = [
             Controller(
                 with_changes(config, budget_w=float(start_w[members].sum())),
-                [gpus[index] for index in members],
+                [gpus[index] for index in members.tolist()],
             )
             for members in self._members
         ]

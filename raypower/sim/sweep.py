@@ -20,7 +20,7 @@ _DELIMITERS = ",;\t|"
 _USUAL_SPREAD, _USUAL_MHZ = 0.042, 1500.0
 
 
-def part_from(name: str, content: bytes) -> Part:
+def part_from(content: bytes) -> Part:
     """Raises `ValueError` with the line and the cause. Rows for one cap are averaged."""
     if len(content) > MOST_BYTES:
         raise ValueError(f"a sweep may have {MOST_BYTES >> 20} MiB, and this is larger")
@@ -34,7 +34,7 @@ def part_from(name: str, content: bytes) -> Part:
     if throughput[-1] < 0.98 * throughput[0]:
         raise ValueError("the throughput falls as the cap rises; give work per second, not time")
     curve = Curve.measured(caps_w, throughput, draw_w)
-    return Part(name, float(caps_w[0]), float(caps_w[-1]), _USUAL_MHZ, curve, _USUAL_SPREAD)
+    return Part("your sweep", float(caps_w[0]), float(caps_w[-1]), _USUAL_MHZ, curve, _USUAL_SPREAD)
 
 
 def _text(content: bytes) -> str:

@@ -85,7 +85,10 @@ class EventClock:
         while self._waiting and self._waiting[0][1][END].query():
             tag, events = self._waiting.popleft()
             if tag is not None and self._origin is not None:
-                yield tag, {s: self._origin.elapsed_time(event) / 1e3 for s, event in events.items()}
+                yield (
+                    tag,
+                    {s: self._origin.elapsed_time(event) / 1e3 for s, event in events.items()},
+                )
             self._free += [] if self._origin is None else [self._origin]
             self._origin = events.pop(END)
             self._free += events.values()

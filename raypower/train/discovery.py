@@ -17,7 +17,9 @@ from torch.nn.parallel import DistributedDataParallel
 _SHARDED = (FSDPModule, FullyShardedDataParallel)
 _PARALLEL = (DistributedDataParallel, *_SHARDED)
 _OTHER_PARALLELISM = re.compile(r"(^|_)(tp|cp|ep|sp|pp|tensor|context|expert|pipe\w*)($|_)")
-_ONLY_DATA_PARALLEL = "raypower can balance only data-parallel jobs, so leave this one in observe mode"
+_ONLY_DATA_PARALLEL = (
+    "raypower can balance only data-parallel jobs, so leave this one in observe mode"
+)
 
 
 @dataclass
@@ -62,7 +64,10 @@ def why_blind(root: nn.Module) -> str | None:
     for mesh in (getattr(m, "_root_mesh", None) or m for m in meshes):
         for name, size in zip(mesh.mesh_dim_names or (), mesh.shape, strict=False):
             if size > 1 and _OTHER_PARALLELISM.search(name.lower()):
-                return f"its mesh's {name!r} dimension hides a slow GPU in a group; {_ONLY_DATA_PARALLEL}"
+                return (
+                    f"its mesh's {name!r} dimension hides a slow GPU in a group; "
+                    f"{_ONLY_DATA_PARALLEL}"
+                )
     is_sharded = any(isinstance(module, FSDPModule) for module in root.modules())
     if any(sum(not way.is_replicate() for way in p.placements) > is_sharded for p in tensors):
         return f"tensor parallelism hides a slow GPU in its group; {_ONLY_DATA_PARALLEL}"

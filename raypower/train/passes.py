@@ -24,7 +24,7 @@ class Passes:
 
     @property
     def is_full(self) -> bool:
-        """A pass that begins now belongs to the next step: a gradient scaler has skipped this one."""
+        """A pass that begins now is the next step's: a gradient scaler has skipped this one."""
         return self._usual is not None and self._done >= self._usual
 
     def begin(self) -> bool:

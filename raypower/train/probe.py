@@ -65,9 +65,10 @@ class Probe:
         self._passes = Passes()
         self._began_s = time.monotonic()
         self._manual_marks: int | None = None
-        self._manual_steps = self._in_forward = self._in_backward = False
+        self._manual_steps = self._is_chosen = self._in_forward = self._in_backward = False
         self._on_output_hook = self._hook(self._on_output_gradient)
-        self.watch, self.mark, self.step = map(self._hook, (self._watch, self._mark, self._step))
+        self.watch = self._hook(self._choose)
+        self.mark, self.step = self._hook(self._mark), self._hook(self._step)
 
     def __enter__(self) -> "Probe":
         self._optimizer_handle = register_optimizer_step_pre_hook(self._hook(self._on_optimizer))
@@ -92,6 +93,10 @@ class Probe:
         self._active = False
         self._give_up(problem)
 
+    def _choose(self, model: nn.Module) -> None:
+        self._is_chosen = True
+        self._watch(model)
+
     def _watch(self, model: nn.Module) -> None:
         self._unwatch()
         if problem := discovery.why_blind(model):
@@ -110,7 +115,10 @@ class Probe:
         gradients, layers = (range(1, 1 + len(x)) for x in (layout.parameters, layout.layers))
         self._slots = (_START, *layers, _FORWARD_END, *gradients)
         # With offloading, the parameters rest on the CPU and the compute is on the GPU.
-        if isinstance(self._clock, HostClock) and (first := next(model.parameters(), None)) is not None:
+        if (
+            isinstance(self._clock, HostClock)
+            and (first := next(model.parameters(), None)) is not None
+        ):
             self._clock = self._make_clock(first.device)
 
     def _unwatch(self) -> None:
@@ -162,7 +170,7 @@ class Probe:
                 self._watch(found)
                 self._passes.number += 1
         if (model := self._model()) is not None:
-            self._optimizers[id(optimizer)] = discovery.owns(model, trained)
+            self._optimizers[id(optimizer)] = self._is_chosen or discovery.owns(model, trained)
         elif self._searches == _SEARCHES:
             self._stop(
                 "no DDP or FSDP model has the optimizer's parameters; "
@@ -226,7 +234,9 @@ class Probe:
             phases_s = self._phases_s(known.passes, times_s)
             self._emit(Step(known.number, known.began_s, times_s[END], marks_s, phases_s))
 
-    def _phases_s(self, passes: int, times_s: Times) -> tuple[float | None, float | None, float | None]:
+    def _phases_s(
+        self, passes: int, times_s: Times
+    ) -> tuple[float | None, float | None, float | None]:
         """Only the last pass is timed, and stands for the others."""
         if _FORWARD_END not in times_s:
             return None, None, None

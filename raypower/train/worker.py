@@ -57,7 +57,11 @@ def _begin(job: JobSpec, stack: ExitStack) -> None:
     except Exception as error:
         problem = actors.cause_of(error)
         log.warning("raypower: training goes on without it, as it could not start: %s", problem)
-    if problem and job.settings.get("require_control") and job.settings.get("mode", "observe") != "observe":
+    if (
+        problem
+        and job.settings.get("require_control")
+        and job.settings.get("mode", "observe") != "observe"
+    ):
         raise RuntimeError(
             f"raypower cannot control the caps, and require_control is set: {problem}"
         )
@@ -111,7 +115,7 @@ def _attempt_id(job: JobSpec) -> str:
 
 def gpu_id(device: torch.device) -> str:
     """By UUID or PCI address: the order of torch's devices is not that of the vendor's library."""
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         address = (properties.pci_domain_id, properties.pci_bus_id, properties.pci_device_id)
         return amd.gpu_id(*address)

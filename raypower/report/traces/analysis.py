@@ -66,7 +66,9 @@ def analyze(paths: Sequence[Path], most_bytes: int = files.MOST_BYTES) -> Analys
     }
     shown = np.flatnonzero(matched["step"][0] == steps[-1])
     shown = shown[np.argsort(start_us[last, shown])]
-    return Analysis(result, [(numbers[i], (lead_us[i, shown] / 1e6).tolist()) for i in lead_s.argsort()])
+    return Analysis(
+        result, [(numbers[i], (lead_us[i, shown] / 1e6).tolist()) for i in lead_s.argsort()]
+    )
 
 
 def _ranked(lines: list[Timeline]) -> dict[int, Timeline]:
@@ -79,7 +81,9 @@ def _ranked(lines: list[Timeline]) -> dict[int, Timeline]:
         if rank is None:
             nameless.append(line)
         elif rank in ranks:
-            raise TraceError(f"{line.path}: it is for rank {rank}, as is {ranks[rank].path}; give one of them")
+            raise TraceError(
+                f"{line.path}: it is for rank {rank}, as is {ranks[rank].path}; give one of them"
+            )
         else:
             ranks[rank] = line
     free = (rank for rank in range(len(lines)) if rank not in ranks)
@@ -124,7 +128,9 @@ def _overlap_us(kernels: Any, work: Any) -> Floats:
 
 def _on_common_steps(lines: list[Timeline]) -> list[Timeline]:
     common = set.intersection(*(set(np.unique(line.work["step"]).tolist()) for line in lines))
-    return [replace(line, work=line.work[np.isin(line.work["step"], list(common))]) for line in lines]
+    return [
+        replace(line, work=line.work[np.isin(line.work["step"], list(common))]) for line in lines
+    ]
 
 
 def _match(lines: list[Timeline], kind: int) -> Any:
@@ -140,7 +146,10 @@ def _match(lines: list[Timeline], kind: int) -> Any:
     counts = np.array([np.bincount(g, minlength=len(keys)) for g in groups])
     agreed = (counts == counts[0]).all(axis=0)
     return np.stack(
-        [w[agreed[g]][np.argsort(g[agreed[g]], kind="stable")] for w, g in zip(own, groups, strict=True)]
+        [
+            w[agreed[g]][np.argsort(g[agreed[g]], kind="stable")]
+            for w, g in zip(own, groups, strict=True)
+        ]
     )
 
 
@@ -155,7 +164,9 @@ def _offsets_us(lines: list[Timeline], notes: list[str]) -> Floats:
     skew_us = np.median(end_us - end_us[0], axis=1)
     if np.ptp(skew_us) <= _SAME_CLOCK_US:
         return offsets_us
-    notes.append(f"the ranks' clocks were up to {np.ptp(skew_us) / 1e3:.1f} ms apart, and are aligned")
+    notes.append(
+        f"the ranks' clocks were up to {np.ptp(skew_us) / 1e3:.1f} ms apart, and are aligned"
+    )
     return np.asarray(offsets_us - skew_us)
 
 
@@ -168,14 +179,17 @@ def _cause(last: int, lines: list[Timeline], matched: Any, start_us: Floats) -> 
     usual_us = float(np.median(busy_us[others])) / len(steps)
     extra_us = busy_us[last] / len(steps) - usual_us
     # An open collective slows the kernels beside it, and leaders' stay open longer.
-    alone = np.all([_overlap_us(m, line.work) == 0 for m, line in zip(matched, lines, strict=True)], axis=0)
+    alone = np.all(
+        [_overlap_us(m, line.work) == 0 for m, line in zip(matched, lines, strict=True)], axis=0
+    )
     spans_us = matched["span_us"][:, alone] if alone.sum() >= 10 else matched["span_us"]
     typical_us = np.median(spans_us[others], axis=0)
     # More work lengthens some kernels, and a lower clock all of them.
     long = typical_us >= np.median(typical_us)
     slow = float(np.median(spans_us[last, long] / np.maximum(typical_us[long], 1e-3))) - 1
     evidence = (
-        f"against the other ranks' median, its first kernel starts {late_us / 1e3:+.1f} ms, a typical "
+        f"against the other ranks' median, its first kernel starts {late_us / 1e3:+.1f} "
+        "ms, a typical "
         f"kernel takes {slow:+.1%}, and all its kernels together {extra_us / 1e3:+.1f} ms"
     )
     if late_us > max(extra_us, slow * usual_us, _LATE * usual_us):

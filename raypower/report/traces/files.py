@@ -66,7 +66,11 @@ def load(path: Path, most_bytes: int = MOST_BYTES) -> Content:
     except msgspec.ValidationError as error:
         raise TraceError(f"{path}: it is not a profiler trace ({error})") from None
     except (msgspec.DecodeError, RecursionError) as error:
-        cause = "it is cut short" if "truncated" in str(error) else f"it is not a profiler trace ({error})"
+        cause = (
+            "it is cut short"
+            if "truncated" in str(error)
+            else f"it is not a profiler trace ({error})"
+        )
         raise TraceError(f"{path}: {cause if text else 'it is empty'}") from None
     if not any(event.ph and event.ts is not None for event in content.trace_events):
         raise TraceError(f"{path}: it is not a profiler trace, as it has no timed event")
@@ -88,9 +92,13 @@ def _unpacked(path: Path, most_bytes: int) -> bytearray:
     except EOFError:
         raise TraceError(f"{path}: it is cut short") from None
     except (OSError, zlib.error) as error:
-        raise TraceError(f"{path}: cannot read it: {getattr(error, 'strerror', None) or error}") from None
+        raise TraceError(
+            f"{path}: cannot read it: {getattr(error, 'strerror', None) or error}"
+        ) from None
     if len(text) > most_bytes:
-        raise TraceError(f"{path}: unpacked, it is over {most_bytes >> 20} MiB; profile fewer steps")
+        raise TraceError(
+            f"{path}: unpacked, it is over {most_bytes >> 20} MiB; profile fewer steps"
+        )
     if text.startswith(b"\xef\xbb\xbf"):
         del text[:3]
     return text

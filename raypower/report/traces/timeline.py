@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from raypower.report.traces.files import Arguments, Content, Event
+from raypower.report.traces.files import Arguments, Content, Distributed, Event
 
 COMPUTE, COLLECTIVE, EXCHANGE, COPY = range(4)
 _NO_ARGUMENTS = Arguments()
@@ -65,11 +65,11 @@ def reduce(path: Path, content: Content, words: dict[str, int]) -> Timeline:
         work = _within(work, np.array(launched_us, dtype=float), steps)
     base_us = int(work["start_us"].min()) if len(work) else 0
     work["start_us"] -= base_us
-    info = content.distributed_info
+    info = content.distributed_info or Distributed()
     return Timeline(
         path,
-        info and info.rank,
-        info and info.world_size,
+        info.rank,
+        info.world_size,
         base_us + content.base_time_nanoseconds // 1000,
         work[np.argsort(work["start_us"], kind="stable")],
     )
@@ -78,7 +78,9 @@ def reduce(path: Path, content: Content, words: dict[str, int]) -> Timeline:
 def _is_on_gpu(event: Event, category: object, arguments: Arguments) -> bool:
     if category in ("kernel", "gpu_memcpy", "Kernel", "Memcpy"):
         return True
-    has_stream = not category and (arguments.stream is not None or str(event.tid).startswith("stream"))
+    has_stream = not category and (
+        arguments.stream is not None or str(event.tid).startswith("stream")
+    )
     return has_stream and not event.name.startswith(("Memset", "ProfilerStep#"))
 
 

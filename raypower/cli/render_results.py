@@ -1,0 +1,94 @@
+"""The results of `demo`, `simulate` and `analyze`, for a terminal."""
+
+from collections import Counter
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from raypower.cli.options import plain
+from raypower.cli.tables import Fields, milliseconds, number, table
+
+_CAUSES = {
+    "host": "its host starts it late, which watts cannot cure",
+    "gpu": "its GPU is slow, which caps can even out",
+    "work": "it has more work than the others",
+    "unknown": "the traces do not show why",
+}
+
+
+def demo(result: Fields) -> RenderableType:
+    before, after = result["before"], result["after"]
+    rows = table("rank", "node", "cap W", "draw W", "clock MHz", "lead ms")
+    node_change_w: Counter[str] = Counter()
+    for old, new in zip(before["gpus"], after["gpus"], strict=True):
+        node_change_w[old["node"][:6]] += new["cap_w"] - old["cap_w"]
+        rows.add_row(
+            str(old["rank"]),
+            old["node"][:6],
+            *(f"{old[k]:.0f} → {new[k]:.0f}" for k in ("cap_w", "power_w", "clock_mhz")),
+            f"{old['lead_s'] * 1e3:.1f} → {new['lead_s'] * 1e3:4.1f}",
+        )
+    return Group(
+        _title(result, "simulated GPUs"),
+        f"At equal caps, their clocks spread by {result['clock_spread']:.1%}.\n",
+        rows,
+        f"\npower  {result['power_change']:+.1%}  "
+        f"({before['power_w']:.0f} → {after['power_w']:.0f} W, simulated)",
+        f"speed  {result['throughput_change']:+.1%}  "
+        f"({before['step_s'] * 1e3:.1f} → {after['step_s'] * 1e3:.1f} ms a step, simulated)",
+        "caps   " + ", ".join(f"{w:+.0f} W on node {node}" for node, w in node_change_w.items()),
+        "Caps are back as found." if result["restored"] else "Caps are NOT back as found.",
+    )
+
+
+def simulation(result: Fields) -> RenderableType:
+    rows = table("simulated", "equal caps", result["policy"], "change")
+    sides = result["before"], result["after"]
+    for title, key, show in (
+        ("steps a minute", "throughput", lambda side: f"{60 / side['step_s']:.2f}"),
+        ("GPU power, W", "power", lambda side: number(side["power_w"])),
+        ("energy a step, J", "energy", lambda side: number(side["power_w"] * side["step_s"])),
+    ):
+        rows.add_row(title, *map(show, sides), f"{result[f'{key}_change']:+.2%}")
+    rows.add_row(
+        "caps, W", *(f"{s['lowest_cap_w']:.0f} to {s['highest_cap_w']:.0f}" for s in sides)
+    )
+    notes = [f"step {d['step']}: {d['reason']}" for d in result["decisions"][-3:]]
+    if result["mode"] == "observe" and result["diagnosis"]:
+        notes.append(result["diagnosis"]["summary"])
+    return Group(
+        _title(result, f"{result['gpus']} simulated GPUs ({result['part']})"), rows, *notes
+    )
+
+
+def analysis(result: Fields) -> RenderableType:
+    rows = table("rank", "lead ms", "kernels", "compute ms", "overlap %", "copies ms")
+    notes = [f"note: {plain(note)}" for note in result["notes"]]
+    for rank in result["ranks"]:
+        rows.add_row(
+            str(rank["rank"]),
+            milliseconds(rank["lead_s"]),
+            str(rank["kernels"]),
+            milliseconds(rank["compute_s"]),
+            number(rank["overlap"], scale=100),
+            number(rank["copy_s"], scale=1e3, digits=2),
+            style="bold" if rank["rank"] == result["straggler"] else None,
+        )
+        if rank["repeated_copies"]:
+            notes.append(
+                f"rank {rank['rank']}: {rank['repeated_copies']} copies to the GPU are at "
+                "once copied "
+                f"again on it ({rank['repeated_bytes']:,} bytes); copy straight into the target"
+            )
+    verdict = "No straggler can be named."
+    if result["straggler"] is not None:
+        verdict = (
+            f"Rank {result['straggler']} is the straggler: {_CAUSES[result['cause']]} "
+            f"({result['confidence']} confidence).\nEvidence: {result['evidence']}."
+        )
+    return Group(verdict, rows, *notes)
+
+
+def _title(result: Fields, gpus: str) -> Text:
+    budget = f", within a budget of {result['budget_w']:g} W" if result["budget_w"] else ""
+    return Text(f"{result['mode']} on {gpus}{budget}", style="bold")

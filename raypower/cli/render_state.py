@@ -1,0 +1,114 @@
+"""The coordinator's state, for a terminal."""
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from raypower.cli.options import plain
+from raypower.cli.tables import Fields, milliseconds, number, table
+from raypower.control.diagnosis import WORDS
+from raypower.report.summary import describe_changes
+
+_DECISIONS_SHOWN = _STRAGGLERS_SHOWN = _LOANS_SHOWN = _ENDED_SHOWN = 3
+_GPUS_SHOWN = 32
+_ENDED = ("finished", "failed", "stopped")
+
+
+def status(state: Fields) -> RenderableType:
+    if (coordinator := state["coordinator"]) is None:
+        return "No raypower coordinator is running. One starts with the first attached job."
+    parts = _warnings(coordinator["warnings"])
+    wide = [b for b in state["budgets"] if b["level"] != "node" or b["status"] == "pending"]
+    if wide:
+        parts += [budgets(wide, coordinator["simulated"]), ""]
+    ended = [job for job in state["jobs"] if job["phase"] in _ENDED][-_ENDED_SHOWN:]
+    running = [job for job in state["jobs"] if job["phase"] not in _ENDED]
+    return Group(*parts, *([_job(job) for job in ended + running] or ["No jobs."]))
+
+
+def budgets(levels: list[Fields], simulated: bool) -> RenderableType:
+    if not levels:
+        return "No budgets are in force. `raypower up CONFIG` sets an administrator's."
+    rows = table("level", "GPUs", "limit W", "at the wall", "caps W", "draw W", "status")
+    notes = []
+    for level in levels:
+        watts = (number(level[key]) for key in ("limit_w", "wall_limit_w", "caps_w", "power_w"))
+        rows.add_row(_name(level), str(level["gpus"]), *watts, _standing(level))
+        notes += [f"{_name(level)}: {plain(why)}" for why in level["why"]]
+        notes += [f"{_name(level)}: {_loan(loan)}" for loan in level["loans"][:_LOANS_SHOWN]]
+    return Group(*(["Budgets, on simulated GPUs"] if simulated else []), rows, *notes)
+
+
+def _name(level: Fields) -> str:
+    if level["level"] == "node":
+        return plain(f"node:{level['name'][:8]} ({level['host']})")
+    return plain(level["level"] + (f":{level['name']}" if level["name"] else ""))
+
+
+def _standing(level: Fields) -> str:
+    return str(level["status"]) + (
+        f", {level['shortfall_w']:.0f} W over" if level["shortfall_w"] else ""
+    )
+
+
+def _loan(loan: Fields) -> str:
+    return f"{loan['from'][:12]} lends {loan['watts']:.0f} W to {loan['to'][:12]}"
+
+
+def _job(job: Fields) -> RenderableType:
+    title = f"{plain(job['name'])} ({job['id']}): {job['mode']}, {job['phase']}"
+    lines: list[RenderableType] = [
+        Text(title + (", on simulated GPUs" if job["simulated"] else ""), style="bold"),
+        *_warnings(job["warnings"]),
+    ]
+    if job["summary"]:
+        return Group(*lines, plain(job["summary"]), plain(f"record: {job['record']}"), "")
+    if job["step_s"] is not None:
+        straggler = "none stands out" if job["straggler"] is None else f"rank {job['straggler']}"
+        lines.append(
+            f"step {job['step']}, {milliseconds(job['step_s'])} ms; straggler: {straggler}"
+        )
+    if job["restarts"]:
+        lines.append(f"worker restarts: {job['restarts']}")
+    for own in job["budgets"][:_GPUS_SHOWN]:
+        name = _name(own) if own["level"] == "node" else "job"
+        lines.append(
+            f"{name} budget {own['limit_w']:g} W: {'; '.join([_standing(own), *own['why']])}"
+        )
+    if job["gpus"]:
+        lines.append(_gpus(job))
+    if job["diagnosis"]:
+        lines.append(job["diagnosis"]["summary"])
+        for one in job["diagnosis"]["stragglers"][:_STRAGGLERS_SHOWN]:
+            cause = WORDS.get(one["cause"], one["cause"])
+            lines.append(f"  rank {one['rank']} {cause}: {'; '.join(one['evidence'])}")
+    if proof := job["proof"]:
+        lines.append(
+            f"proof, {proof['pairs']} pairs of blocks: {describe_changes(proof) or 'too few'}"
+        )
+    lines += [
+        f"step {d['step']}: {plain(d['reason'])}" for d in job["decisions"][-_DECISIONS_SHOWN:]
+    ]
+    return Group(*lines, "")
+
+
+def _warnings(texts: list[str]) -> list[RenderableType]:
+    return [Text(f"warning: {plain(text)}", style="yellow") for text in texts]
+
+
+def _gpus(job: Fields) -> Table:
+    rows = table("rank", "node", "GPU", "cap W", "draw W", "MHz", "°C", "lead ms", "host ms")
+    gpus = job["gpus"]
+    if len(gpus) > _GPUS_SHOWN:
+        rows.caption = f"the {_GPUS_SHOWN} with least lead, of {len(gpus)}; --json has all"
+        gpus = sorted(gpus, key=lambda gpu: gpu["lead_s"] or 0)[:_GPUS_SHOWN]
+    for gpu in gpus:
+        rows.add_row(
+            str(gpu["rank"]),
+            gpu["node"][:6],
+            plain(gpu["id"] or "-")[:14],
+            *(number(gpu[key]) for key in ("cap_w", "power_w", "clock_mhz", "temp_c")),
+            *(milliseconds(gpu[key]) for key in ("lead_s", "host_s")),
+            style="bold" if gpu["rank"] == job["straggler"] else None,
+        )
+    return rows

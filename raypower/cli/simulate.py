@@ -1,0 +1,109 @@
+"""`raypower simulate`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from raypower import quantities
+from raypower.cli.options import MODES, WATTS, Choice, Quantity, echo_json, json_option, mistakes
+
+if TYPE_CHECKING:
+    from raypower.sim.parts import Part
+
+# Each befalls GPU 0 a third of the way in: (size, steps).
+_EVENTS: dict[Any, tuple[float, int | None]] = {
+    "fan-failure": (0.5, None),
+    "checkpoint": (30.0, 1),
+    "slow-loader": (0.1, 60),
+    "workload-change": (0.3, None),
+}
+_SHARE = Quantity(quantities.fraction, most=0.3)
+_USUAL_BUDGET = 0.8
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--config", type=Path, help="A job's settings. The next five options override it.")
+@click.option("--mode", type=Choice(MODES), show_default="gpu-red")
+@click.option("--policy", type=Choice(["adaptive", "lit-silicon"]))
+@click.option("--budget", "budget_w", type=WATTS, show_default="80% of the caps, to reallocate")
+@click.option("--max-slowdown", metavar="FRACTION")
+@click.option("--prove", is_flag=True, default=None, help="Alternate with the baseline.")
+@click.option("--gpus", type=click.IntRange(1, 131_072), default=8)
+@click.option("--gpus-per-node", type=click.IntRange(min=1), default=8)
+@click.option("--part", type=Choice(["h100", "a100", "v100", "mi300x"]), default="h100")
+@click.option(
+    "--sweep", type=Path, help="A CSV of cap_w, throughput and draw_w, in place of a part."
+)
+@click.option("--elasticity", type=Quantity(quantities.number, 1), help="Of speed, at the top cap.")
+@click.option("--parallel", type=Choice(["ddp", "fsdp"]), default="fsdp")
+@click.option("--spread", type=_SHARE, show_default="the part's", help="In speed, among 8 GPUs.")
+@click.option("--uneven", type=_SHARE, default="0", help="The deviation of the GPUs' work.")
+@click.option("--jitter", type=_SHARE, default="0.3%", help="The same, from step to step.")
+@click.option("--event", "events", type=Choice(list(_EVENTS)), multiple=True)
+@click.option("--steps", type=click.IntRange(30, 10_000_000), default=900)
+@click.option("--seed", type=click.IntRange(min=0), default=0)
+@click.option("--record", type=Path, help="Write a run record, for `raypower report`.")
+@json_option
+def simulate(
+    config: Path | None,
+    part: str,
+    sweep: Path | None,
+    elasticity: float | None,
+    events: tuple[str, ...],
+    steps: int,
+    record: Path | None,
+    as_json: bool,
+    **given: Any,
+) -> None:
+    """What would I gain? Runs a modelled cluster, with no GPU and no Ray.
+
+    \b
+    Examples:
+      raypower simulate --gpus 64 --max-slowdown 2%
+      raypower simulate --mode gpu-realloc --gpus 256 --budget 140kW --event fan-failure
+      raypower simulate --sweep configs/sweep.csv --json
+    """
+    from raypower.cli import render_results, tables
+    from raypower.cli.progress import step_progress
+    from raypower.config import Config, ConfigError, with_changes
+    from raypower.report import simulation
+    from raypower.sim.scenario import Event, Scenario
+
+    settings = {
+        key: given.pop(key) for key in ("mode", "policy", "budget_w", "max_slowdown", "prove")
+    }
+    befalling = tuple(Event(kind, steps // 3, *_EVENTS[kind]) for kind in _EVENTS if kind in events)
+    scenario = Scenario(part=_part(part, sweep, elasticity), events=befalling, **given)
+    with mistakes(ConfigError, OSError):
+        job = Config.load(config) if config else Config(mode="gpu-red")
+        job = with_changes(job, **{k: v for k, v in settings.items() if v is not None})
+        if job.mode in MODES[2:] and not (job.budget_w or job.node_budget_w):
+            each_w = max(scenario.part.min_w, _USUAL_BUDGET * scenario.part.max_w)
+            job = with_changes(job, budget_w=each_w * scenario.gpus)
+        with step_progress(2 * steps) as advance:
+            result = simulation.simulate(scenario, job, steps, record, advance)
+    if as_json:
+        echo_json(result)
+    else:
+        tables.console().print(render_results.simulation(result))
+
+
+def _part(name: str, path: Path | None, elasticity: float | None) -> "Part":
+    from raypower.sim import sweep
+    from raypower.sim.parts import PARTS
+
+    if path is None:
+        if elasticity is not None and elasticity < 0.05:
+            raise click.UsageError("--elasticity should be from 0.05 to 1")
+        return PARTS[name].with_elasticity(elasticity) if elasticity else PARTS[name]
+    if elasticity is not None:
+        raise click.UsageError("a sweep has its own elasticity; give --sweep or --elasticity")
+    try:
+        with path.open("rb") as file:
+            return replace(
+                sweep.part_from(file.read(sweep.MOST_BYTES + 1)), spread=PARTS[name].spread
+            )
+    except (OSError, ValueError) as error:
+        raise click.ClickException(f"{path}: {getattr(error, 'strerror', None) or error}") from None
