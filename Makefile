@@ -9,6 +9,7 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt --editable .
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/amdsmi-for-tests amdsmi==7.0.2
 	touch $@
 
 demo: $(INSTALLED)

@@ -8,8 +8,8 @@ from raypower.config import Config
 from raypower.control.values import Floats
 from raypower.sim.run import Fixed, MakeTuner
 
-# The policy was tuned on seeds under 100.
-FIRST_SEED = 1000
+# The policy was tuned on seeds under 2,000.
+FIRST_SEED = 2000
 BUDGET_PER_GPU_W = 560
 
 

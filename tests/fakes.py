@@ -1,17 +1,32 @@
-"""A node's devices and processes, in memory, around the real keeper."""
+"""A node's devices, journal and processes, in memory, around the real keeper."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
+from raypower.cluster.saved import Saved
+from raypower.devices.cpu import Cpus
 from raypower.devices.interface import DeviceError, Telemetry
 from raypower.keeper.core import Keeper
+from raypower.keeper.journal import Journal
+from raypower.keeper.process import Peer
+
+
+class Crash(BaseException):
+    """Ends a keeper wherever it is, as SIGKILL would."""
+
+
+class TrustingPeer(Peer):
+    def find(self, worker):
+        return worker
 
 
 @dataclass
 class FakeGpu:
     name: str
-    on_write: object
+    host: "FakeHost"
     watts: float = 650.0
     broken: bool = False
+    pids: tuple = ()
 
     def range_w(self):
         return 200.0, 700.0
@@ -20,38 +35,92 @@ class FakeGpu:
         return self.watts
 
     def set_cap_w(self, cap_w):
+        self.host.before_write()
         if self.broken:
             raise DeviceError(f"{self.name} refuses writes")
-        self.watts = cap_w
-        self.on_write(self)
+        moved, self.watts = cap_w != self.watts, cap_w
+        if moved:
+            self.host.writes.append((self.name, cap_w))
+            self.host.after_write()
+
+    def enforced_w(self):
+        return None
+
+    def shared(self):
+        return None
+
+    def users(self):
+        return self.pids
 
     def telemetry(self):
         return Telemetry(power_w=self.watts - 10)
 
 
 @dataclass
+class MemoryStore:
+    """Holds a keeper's journal, or a coordinator's saved state."""
+
+    content: object = field(default_factory=Saved)
+    full: bool = False
+    before_save: object = lambda: None
+    warnings: list = field(default_factory=list)
+
+    def load(self):
+        return self.content
+
+    def save(self, content):
+        self.before_save()
+        if self.full:
+            raise OSError("no space left")
+        self.content = content
+
+
 class FakeHost:
     """Every GPU is found at 650 W. `writes` logs (name, watts); `exited` holds pids."""
 
-    journal_path: object
-    names: tuple = ("a", "b")
-    after_write: object = None
-    writes: list = field(default_factory=list)
-    exited: set = field(default_factory=set)
-
-    def __post_init__(self):
-        self.gpus = {name: FakeGpu(name, self._on_write) for name in self.names}
+    def __init__(self, names=("a", "b"), rules=None, sysfs=Path("/nonexistent")):
+        self.gpus = {name: FakeGpu(name, self) for name in names}
+        self.cpus, self.rules, self.store = Cpus(sysfs), rules, MemoryStore(Journal())
+        self.writes, self.exited = [], set()
+        self.before_write = self.after_write = lambda: None
         self.restart_keeper()
 
     def restart_keeper(self):
-        self.keeper = Keeper(
-            self.journal_path, self.gpus.__getitem__, lambda worker: worker.pid not in self.exited
-        )
+        self.keeper = Keeper(self.store, self, self.rules, lambda p: p.pid not in self.exited)
+
+    def ask(self, request, uid=1000, namespace="pod"):
+        return self.keeper.handle(request, TrustingPeer(uid, (), namespace))
 
     def caps_w(self):
         return [gpu.watts for gpu in self.gpus.values()]
 
-    def _on_write(self, gpu):
-        self.writes.append((gpu.name, gpu.watts))
-        if self.after_write:
-            self.after_write()
+    def open(self, name):
+        if name not in self.gpus:
+            raise DeviceError(f"no GPU is {name}")
+        return self.gpus[name]
+
+    def gpu_ids(self):
+        return list(self.gpus)
+
+
+def write_tree(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{text}\n")
+    return root
+
+
+def rapl(root, watts=300):
+    """A sysfs tree with one package. Returns the file of its long-term limit."""
+    zone = "class/powercap/intel-rapl:0"
+    files = {
+        "name": "package-0",
+        "enabled": 1,
+        "constraint_0_name": "short_term",
+        "constraint_0_power_limit_uw": 500_000_000,
+        "constraint_1_name": "long_term",
+        "constraint_1_power_limit_uw": watts * 10**6,
+        "constraint_1_max_power_uw": 300_000_000,
+    }
+    write_tree(root / zone, files)
+    return root / zone / "constraint_1_power_limit_uw"

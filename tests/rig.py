@@ -1,83 +1,159 @@
 """Real nodes, keepers and an arbiter, wired together with no Ray, on a virtual clock."""
 
 import json
-import os
 
-from raypower import Config
-from raypower.cluster import view
+from raypower.cluster import chronicle, view
 from raypower.cluster.arbiter import Arbiter
-from raypower.cluster.messages import Batch, JobSpec, Step, Worker
+from raypower.cluster.commands import Commands
+from raypower.cluster.messages import (
+    Announcement,
+    Batch,
+    Heartbeat,
+    JobSpec,
+    Reply,
+    Step,
+    Worker,
+    pack,
+    unpack,
+)
 from raypower.cluster.node import Node
+from raypower.config import Config, given
+from raypower.keeper.client import KeeperError
 from raypower.keeper.process import Process
-from tests.fakes import FakeHost
+from tests.fakes import FakeHost, MemoryStore, rapl
 
-EVERY_STEP = {"policy": "lit-silicon", "warmup_steps": 0, "sample_every": 1, "window": 1}
 APPETITES = (1.0, 1.0, 1.05, 1.1)
 
 
 class Rig:
-    """One job on two nodes of two GPUs. The second node's GPUs are slow."""
+    """Nodes `node-0`… of two GPUs `g0`…, found at 650 W. Of each four GPUs the last two are slow."""
 
-    def __init__(self, folder, **settings):
-        self.now_s, self.step, self.totals_w = 1.0, 0, []
-        self.arbiter = Arbiter(epoch=1)
-        self.spec = JobSpec(id="j", name="j", config=Config(**EVERY_STEP, **settings), started_s=0)
+    def __init__(self, nodes=2, sysfs=None):
+        self.now_s, self.cpu_use, self.totals_w = 1.0, 0.1, []
+        self.store, self.jobs, self.frozen, self.gone = MemoryStore(), [], set(), set()
+        self.cpu_limits = [rapl(sysfs / str(n)) for n in range(nodes)] if sysfs else []
         self.hosts = [
-            FakeHost(folder / f"{n}.json", (f"g{2 * n}", f"g{2 * n + 1}"), self._note_total)
-            for n in range(2)
+            FakeHost((f"g{2 * n}", f"g{2 * n + 1}"), **{"sysfs": sysfs / str(n)} if sysfs else {})
+            for n in range(nodes)
         ]
-        self.nodes = [
-            Node(f"n{n}", "host", lambda ask, host=host: host.keeper.handle(ask), self._send)
-            for n, host in enumerate(self.hosts)
-        ]
-        self.attempt = "j/1"
+        for host in self.hosts:
+            host.after_write = lambda: self.totals_w.append(self.total_w())
+        self.nodes = [self.new_agent(n) for n in range(nodes)]
+        self.restart_coordinator()
+
+    def new_agent(self, n):
+        def ask(request):
+            if (report := self.hosts[n].ask(request)).error:
+                raise KeeperError(report.error)
+            return report
+
+        return Node(f"node-{n}", f"host{n}", ask, self._send)
+
+    def restart_coordinator(self):
+        self.arbiter = Arbiter(self.store, 0, self.now_s)
 
     def _send(self, heartbeat):
-        return self.arbiter.heartbeat(heartbeat, self.now_s)
+        reply = self.arbiter.heartbeat(unpack(pack(heartbeat), Heartbeat), self.now_s)
+        return unpack(pack(reply), Reply)
 
-    def _note_total(self):
-        self.totals_w.append(sum(self.caps_w()))
+    @property
+    def do(self):
+        return Commands(self.arbiter, self.now_s)
 
     def caps_w(self):
         return [cap_w for host in self.hosts for cap_w in host.caps_w()]
 
+    def cpus_w(self):
+        return [int(limit.read_text()) / 1e6 for limit in self.cpu_limits]
+
+    def total_w(self):
+        return sum(self.caps_w()) + sum(self.cpus_w())
+
+    def beat(self, times=1):
+        for _ in range(times):
+            self.now_s += 0.5
+            live = [n for n in range(len(self.nodes)) if n not in self.gone]
+            self.arbiter.take_census({f"node-{n}": ({"rack": f"r{n // 2}"}, True) for n in live})
+            for job in self.jobs:
+                job.announce()
+            for key in self.arbiter.tick(self.now_s):
+                self.nodes[int(key[5:])].summon()
+            chronicle.update(self.arbiter, self.now_s)
+            for n in live:
+                self.hosts[n].keeper.sensors.sweep()
+                if n not in self.frozen:
+                    self.nodes[n].beat(self.now_s, self.cpu_use)
+
+    def start(self, name="j", gpus=range(4), **settings):
+        self.jobs.append(job := RigJob(self, name, list(gpus), settings))
+        job.begin()
+        return job
+
+    def train(self, steps):
+        for _ in range(steps):
+            for job in self.jobs:
+                job.take_step()
+            self.beat(2)
+
+    def state(self):
+        state = view.describe(self.arbiter, self.now_s)
+        assert json.loads(json.dumps(state, allow_nan=False)) == state
+        return state
+
+
+class RigJob:
+    def __init__(self, rig, name, gpus, settings):
+        self.rig, self.gpus, self.attempts, self.lines, self.loader_s = rig, gpus, 0, [], 0.0
+        settings = given(Config(**{"warmup_steps": 0} | settings))
+        self.spec = JobSpec(id=f"id-{name}", name=name, settings=settings, started_s=rig.now_s)
+        self.word = Announcement(job=self.spec)
+
+    def announce(self):
+        bulletin = chronicle.announce(self.rig.arbiter, self.word, self.rig.now_s)
+        self.word.received = bulletin.last
+        self.lines += bulletin.lines
+
+    def begin(self):
+        self.attempts, self.step, self.running = self.attempts + 1, 0, True
+        for rank in range(len(self.gpus)):
+            self.post(rank)
+        self.rig.beat(10)
+        self.rig.totals_w.clear()
+
     def post(self, rank, **news):
         worker = Worker(
             job=self.spec,
-            attempt=self.attempt,
+            attempt=f"{self.spec.id}/{self.attempts}",
             rank=rank,
-            world_size=4,
-            process=Process.of(os.getpid()),
-            device=f"g{rank}",
+            world_size=len(self.gpus),
+            process=Process.current(),
+            device=f"g{self.gpus[rank]}",
         )
-        return self.nodes[rank // 2].post(Batch(worker=worker, **news))
+        return self.rig.nodes[self.gpus[rank] // 2].post(Batch(worker=worker, **news))
 
-    def beat(self, times=1, nodes=(0, 1)):
-        for _ in range(times):
-            self.now_s += 1
-            for index in nodes:
-                self.nodes[index].beat(self.now_s)
-
-    def start(self):
-        for rank in range(4):
-            self.post(rank)
-        self.beat(6)
-        return self.post(0).verdict
-
-    def train(self, steps, nodes=(0, 1)):
-        for _ in range(steps):
-            self.step += 1
-            times_s = [a * (650 / w) ** 0.5 for a, w in zip(APPETITES, self.caps_w(), strict=True)]
-            for rank, time_s in enumerate(times_s):
-                self.post(rank, steps=[Step(self.step, self.now_s, max(times_s), (0.0, time_s))])
-            self.beat(2, nodes)
+    def take_step(self):
+        if not self.running:
+            return
+        self.step += 1
+        caps_w = self.rig.caps_w()
+        starts_s = [0.001 + self.loader_s * (rank == 0) for rank in range(len(self.gpus))]
+        ends_s = [
+            start_s + APPETITES[gpu % 4] * (650 / caps_w[gpu]) ** 0.5
+            for start_s, gpu in zip(starts_s, self.gpus, strict=True)
+        ]
+        for rank, marks_s in enumerate(zip(starts_s, ends_s, strict=True)):
+            self.post(rank, steps=[Step(self.step, self.rig.now_s - 0.4, max(ends_s), marks_s)])
 
     def end(self):
-        for rank in range(4):
+        self.running = False
+        for rank in range(len(self.gpus)):
             self.post(rank, ended=True)
-        self.beat(2)
+        self.rig.beat(4)
 
-    def job(self):
-        state = view.describe(self.arbiter.jobs(), self.now_s)
-        assert json.loads(json.dumps(state, allow_nan=False)) == state
-        return state["jobs"][-1]
+    @property
+    def verdict(self):
+        return self.post(0).verdict
+
+    @property
+    def state(self):
+        return next(job for job in self.rig.state()["jobs"] if job["id"] == self.spec.id)

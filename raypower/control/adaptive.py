@@ -165,7 +165,8 @@ class Adaptive:
 
     def _ask_for_baseline(self) -> bool:
         slowdown = self._slowdown
-        steps = int(np.clip(slowdown.noise / _BLOCK_ERROR**2, *_BLOCK_STEPS))
+        error = max(_BLOCK_ERROR, self._config.max_slowdown / 15)
+        steps = int(np.clip(slowdown.noise / error**2, *_BLOCK_STEPS))
         # Lost: no step under the tuned caps can tell whether they or the job made the change.
         lost = slowdown.error > max(
             2 * math.sqrt(slowdown.noise / steps), 0.002, self._config.max_slowdown / 5
@@ -179,6 +180,8 @@ class Adaptive:
         self._rest_steps = min(3 * self._rest_steps, _LONGEST_REST_STEPS)
         if lost:
             self._rest_steps = 2 * _FIRST_REST_STEPS
+        # A block saves nothing, so long ones come seldom.
+        self._rest_steps = max(self._rest_steps, 40 * steps)
         why = "the step time has changed" if lost else "it is due"
         self._baseline.ask(steps, f"measuring the baseline for {steps} steps, as {why}")
         self._plan_at = 0
@@ -190,6 +193,9 @@ class Adaptive:
         useful_w = self._headroom.update(reading, last, pace.noise)
         # The reading of a GPU that its host holds back is no reason to give it watts.
         useful_w = np.where(reading.held, np.minimum(useful_w, reading.cap_w), useful_w)
+        if self._config.mode == "gpu-red":
+            # Whatever the hints say, the way back to the baseline stays open.
+            useful_w = np.full(len(caps_w), np.inf)
         self._planner = planner = Planner(
             copy.copy(pace), bounds, reading.cap_w, useful_w, self._headroom.reach_w, self._boldness
         )
@@ -221,7 +227,7 @@ class Adaptive:
         slowdown, bound = self._slowdown, self._config.max_slowdown
         if slowdown.error > _BLIND:
             return planner.caps_w, ""
-        room = math.log1p(bound) - slowdown.slowdown
+        room = math.log1p(bound) - max(0.0, slowdown.slowdown)
         planned_w = planner.thriftiest_w(room / slowdown.elasticity, slowdown.elasticity)
         saved = 1 - float(planned_w.sum() / planner.caps_w.sum())
         now = f"slowdown is {math.expm1(slowdown.slowdown):.2%} of the {bound:.2%} allowed"

@@ -1,7 +1,6 @@
 """What a job's caps may be: a floor and a ceiling for each GPU, and budgets for their sums."""
 
 from collections.abc import Mapping, Sequence
-from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -18,9 +17,9 @@ class Outside(NamedTuple):
     `shares` are its parts of the budget tree's limits. `pinned_w` has caps that cannot be moved.
     """
 
-    credit_w: Mapping[str, float] = MappingProxyType({})
+    credit_w: Mapping[str, float] = {}
     shares: Sequence[Limit] = ()
-    pinned_w: Mapping[int, float] = MappingProxyType({})
+    pinned_w: Mapping[int, float] = {}
 
 
 class Bounds:

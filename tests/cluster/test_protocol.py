@@ -1,116 +1,181 @@
+"""One job with no administrator."""
+
+import msgspec
 import pytest
 
-from raypower.cluster.arbiter import Arbiter
-from raypower.keeper.client import KeeperError
+from raypower import ConfigError
+from raypower.cluster.messages import Heartbeat, VersionError, pack, unpack
+from raypower.keeper.messages import Report, Request
 from tests.rig import Rig
 
+FAST = {"mode": "gpu-realloc", "budget_w": 2200}
 
-def test_the_budget_is_in_force_before_the_first_step_and_after_every_write(tmp_path):
-    rig = Rig(tmp_path, mode="gpu-realloc", budget_w=2200)
-    assert rig.start().controlled
-    assert rig.job()["budgets"][0]["status"] == "in-force"
-    rig.totals_w.clear()
+
+@pytest.fixture
+def rig():
+    return Rig()
+
+
+def test_the_budget_is_in_force_before_the_first_step_and_after_every_write(rig):
+    job = rig.start(**FAST)
+    assert job.verdict.controlled
+    assert job.state["budgets"][0]["status"] == "in-force"
     rig.train(40)
     assert max(rig.totals_w) <= 2200
-    assert sum(rig.caps_w()[2:]) > 1150
+    [loan] = job.state["budgets"][0]["loans"]
+    assert (loan["from"], loan["to"], loan["watts"] > 50) == ("node-0", "node-1", True)
 
 
-def test_a_budget_that_a_device_will_not_meet_stays_pending_with_its_shortfall(tmp_path):
-    rig = Rig(tmp_path, mode="gpu-realloc", budget_w=2200)
+def test_a_cut_that_a_device_will_not_take_stays_pending_with_its_shortfall(rig):
+    job = rig.start(**FAST)
     rig.hosts[0].gpus["g0"].broken = True
-    assert rig.start() is None
-    [budget] = rig.job()["budgets"]
-    assert (budget["status"], budget["shortfall_w"]) == ("pending", 100)
-    assert rig.job()["warnings"] == ["g0 refuses writes"]
+    rig.do.budget("job:j", 2000)
+    rig.beat(4)
+    [budget] = job.state["budgets"]
+    assert (budget["status"], budget["shortfall_w"]) == ("pending", 50)
+    assert job.state["warnings"] == ["g0 refuses writes"]
 
 
-def test_each_node_keeps_to_its_own_budget(tmp_path):
-    rig = Rig(tmp_path, mode="gpu-realloc", budget_w=2200, node_budget_w=1120)
-    rig.start()
+def test_each_node_keeps_to_its_own_budget(rig):
+    rig.start(**FAST, node_budget_w=1120)
     rig.train(40)
     assert 1100 < sum(rig.caps_w()[2:]) <= 1120
 
 
-def test_observe_names_the_straggler_and_writes_nothing(tmp_path):
-    rig = Rig(tmp_path)
-    rig.start()
+def test_observe_names_the_straggler_and_writes_nothing(rig):
+    job = rig.start()
     rig.train(15)
-    job = rig.job()
-    assert (job["phase"], job["straggler"], job["gpus"][3]["lead_s"]) == ("observing", 3, 0)
-    assert rig.totals_w == []
+    assert (job.state["phase"], job.state["straggler"]) == ("observing", 3)
+    assert [host.store.content.entries for host in rig.hosts] == [{}, {}]
 
 
-def test_silence_changes_nothing(tmp_path):
-    rig = Rig(tmp_path, mode="gpu-realloc", budget_w=2200)
-    rig.start()
-    rig.train(3)
-    rig.beat(3)
+def test_silence_changes_nothing(rig):
+    rig.start(**FAST)
+    rig.train(30)
     caps_w = rig.caps_w()
-    rig.train(50, nodes=[1])
+    rig.frozen.add(0)
+    rig.train(50)
     assert rig.caps_w() == caps_w
 
 
-def test_a_new_coordinator_takes_over_within_the_budget(tmp_path):
-    rig = Rig(tmp_path, mode="gpu-realloc", budget_w=2200)
-    rig.start()
+@pytest.mark.parametrize("settings", [FAST, {"mode": "gpu-red"}])
+def test_a_new_coordinator_or_agent_moves_no_cap(rig, settings):
+    job = rig.start(**settings | {"warmup_steps": 20})
+    rig.train(80)
+    assert rig.caps_w()[0] < rig.caps_w()[3] - 50
     rig.totals_w.clear()
-    rig.train(5)
-    rig.arbiter = Arbiter(epoch=2)
+    rig.restart_coordinator()
+    rig.train(8)
+    rig.nodes[0] = rig.new_agent(0)
+    rig.train(8)
+    assert (rig.totals_w, job.state["phase"]) == ([], "balancing")
+
+
+def test_the_end_restores_and_the_next_attempt_begins_from_what_was_learned(rig):
+    job = rig.start(mode="gpu-red")
     rig.train(40)
-    assert max(rig.totals_w) <= 2200
-    assert rig.job()["phase"] == "balancing"
-    assert sum(rig.caps_w()[2:]) > 1150
+    learned_w = rig.caps_w()
+    job.end()
+    assert rig.caps_w() == [650] * 4 != learned_w
+    assert job.post(0, ended=True).done
+    job.begin()
+    assert rig.caps_w() == pytest.approx(learned_w, abs=1)
+    assert job.state["restarts"] == 1
 
 
-def test_the_end_restores_and_the_next_attempt_is_controlled_again(tmp_path):
-    rig = Rig(tmp_path, mode="gpu-red")
-    rig.start()
-    rig.train(5)
-    assert rig.caps_w()[0] < 650
-    rig.end()
-    assert rig.caps_w() == [650] * 4
-    assert rig.post(0, ended=True).done
-    rig.attempt = "j/2"
-    assert rig.start().controlled
-    assert rig.job()["restarts"] == 1
-
-
-def test_a_workers_problem_gives_every_cap_back_and_says_why(tmp_path):
-    rig = Rig(tmp_path, mode="gpu-red")
-    rig.start()
-    rig.train(5)
-    rig.post(3, problem="the probe failed")
+def test_a_workers_problem_gives_every_cap_back_and_says_why(rig):
+    job = rig.start(mode="gpu-red")
+    rig.train(20)
+    job.post(3, problem="the probe failed")
     rig.beat(3)
     assert rig.caps_w() == [650] * 4
-    assert rig.job()["warnings"] == ["no caps are controlled: rank 3: the probe failed"]
+    assert job.state["warnings"] == ["the job only observes: rank 3: the probe failed"]
 
 
-def test_a_budget_under_the_devices_floors_is_refused_before_any_write(tmp_path):
-    rig = Rig(tmp_path, mode="gpu-realloc", budget_w=700)
-    assert rig.start().problem.startswith("budget_w=700 is below the 800 W")
-    assert rig.totals_w == []
+def test_a_budget_under_the_devices_floors_is_refused_before_any_write(rig):
+    job = rig.start(mode="gpu-realloc", budget_w=700)
+    assert job.verdict.problem.startswith("budget_w=700 is below the 800 W")
+    assert [host.writes for host in rig.hosts] == [[], []]
 
 
-def test_a_keeper_that_cannot_start_leaves_the_job_observing(tmp_path):
-    def refuse(_request):
-        raise KeeperError("no room on the disk")
-
-    rig = Rig(tmp_path, mode="gpu-red")
-    rig.hosts[1].keeper.handle = refuse
-    assert "no room on the disk" in rig.start().problem
-    assert rig.totals_w == []
+def test_a_keeper_that_cannot_start_leaves_the_job_observing(rig):
+    rig.hosts[1].ask = lambda _: Report(error="no room on the disk")
+    assert "no room on the disk" in rig.start(mode="gpu-red").verdict.problem
 
 
-def test_gpu_realloc_with_no_room_under_the_ceiling_gives_the_remedy(tmp_path):
-    rig = Rig(tmp_path, mode="gpu-realloc")
-    rig.start()
-    assert "set budget_w below 2600" in rig.job()["warnings"][0]
+def test_gpu_realloc_with_no_room_under_the_ceiling_gives_the_remedy(rig):
+    assert "set budget_w below 2600" in rig.start(mode="gpu-realloc").state["warnings"][0]
+
+
+def test_a_job_with_no_marks_is_told_what_to_call(rig):
+    job = rig.start()
+    rig.beat(250)
+    assert "raypower.watch(model)" in job.state["warnings"][0]
 
 
 @pytest.mark.parametrize(("outcome", "phase"), [("failed", "failed"), (None, "stopped")])
-def test_a_job_ends_by_its_drivers_word_or_by_silence(tmp_path, outcome, phase):
-    rig = Rig(tmp_path, mode="gpu-red")
-    rig.start()
-    rig.arbiter.announce(rig.spec, outcome, rig.now_s)
+def test_a_job_ends_by_its_drivers_word_or_by_silence(rig, outcome, phase):
+    job = rig.start(mode="gpu-red")
+    job.word.outcome = outcome
+    job.announce()
     rig.now_s += 60
-    assert rig.job()["phase"] == phase
+    assert job.state["phase"] == phase
+
+
+def test_another_writers_gpu_is_left_alone_and_the_others_make_room(rig):
+    job = rig.start(**FAST)
+    rig.hosts[0].gpus["g0"].watts = 700
+    rig.train(20)
+    assert rig.caps_w()[0] == 700
+    assert sum(rig.caps_w()) <= 2200
+    assert "another writer changed the cap of g0" in job.state["warnings"][0]
+    job.end()
+    assert rig.caps_w() == [700, 650, 650, 650]
+
+
+def test_mode_pause_and_resume_act_on_a_running_job_and_outlive_the_coordinator(rig):
+    job = rig.start()
+    rig.train(5)
+    rig.do.mode("j", "GPU_Red")
+    rig.do.pause("id-j")
+    rig.restart_coordinator()
+    rig.train(30)
+    assert (job.state["mode"], job.state["phase"], rig.caps_w()) == ("gpu-red", "paused", [650] * 4)
+    rig.do.resume("j")
+    rig.train(30)
+    assert rig.caps_w()[0] < 600
+    rig.do.mode("j", "observe")
+    rig.beat(3)
+    assert rig.caps_w() == [650] * 4
+
+
+def test_a_change_that_cannot_be_saved_or_met_is_refused_and_changes_nothing(rig):
+    job = rig.start(**FAST)
+    with pytest.raises(ConfigError, match="budget_w=700 is below the 800 W"):
+        rig.do.budget("job:j", 700)
+    with pytest.raises(ConfigError, match=r"no running job is named 'k'; there are: j \(id-j\)"):
+        rig.do.pause("k")
+    rig.store.full = True
+    with pytest.raises(ConfigError, match="nothing changed"):
+        rig.do.budget("job:j", 2000)
+    assert job.state["budgets"][0]["limit_w"] == 2200
+
+
+def test_restore_on_one_node_keeps_the_running_job_off_every_cap(rig):
+    job = rig.start(mode="gpu-red")
+    rig.train(30)
+    rig.hosts[0].ask(Request(restore=True))
+    rig.train(30)
+    assert rig.caps_w() == [650] * 4
+    assert "`raypower restore`" in job.state["warnings"][0]
+
+
+def test_a_later_releases_fields_are_passed_over_and_its_settings_are_named(rig):
+    fields = {"node": "n", "host": "h", "number": 1, "novelty": True}
+    assert unpack(b"\x01" + msgspec.msgpack.encode(fields), Heartbeat).node == "n"
+    with pytest.raises(VersionError, match="raypower up --replace"):
+        unpack(b"\x02" + pack(Heartbeat(node="n", host="h", number=1))[1:], Heartbeat)
+    job = rig.start(gpus=[])
+    job.gpus, job.spec = [0, 1], msgspec.structs.replace(job.spec, id="k", settings={"novelty": 1})
+    job.begin()
+    assert "unknown setting 'novelty'" in job.verdict.problem

@@ -1,0 +1,149 @@
+"""`raypower keeper`, `restore` and `doctor` on one host."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from raypower.keeper.client import KeeperError
+from raypower.keeper.messages import MOST_BYTES
+from tests.builders import eventually
+from tests.service import running
+
+A, B = "GPU-0", "GPU-1"
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="changes user or PID namespace")
+
+# Holds a GPU at 500 W for itself, as the user and group given, until its stdin closes.
+CLIENT = """
+import os, sys
+from pathlib import Path
+from raypower.control.ledger import Grant, GrantId, Seat
+from raypower.keeper.client import KeeperError, exchange
+from raypower.keeper.messages import Claim, Request
+from raypower.keeper.process import Process
+os.setgroups([int(sys.argv[3])]); os.setgid(4000); os.setuid(int(sys.argv[2]))
+path, seat = Path(sys.argv[1]), Seat("job", "GPU-0")
+try:
+    exchange(path, Request(claim=[Claim(seat=seat, worker=Process.current())]))
+    print(os.getpid(), exchange(path, Request(grant=Grant(GrantId(1, 1), ((seat, 500),)))).refused)
+except KeeperError as error:
+    print(error)
+sys.stdout.flush(); sys.stdin.read()
+"""
+
+
+def client(service, uid, group, *wrapper):
+    command = [*wrapper, sys.executable, "-c", CLIENT, service.socket, uid, group]
+    return running(*command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+@needs_root
+def test_only_the_chosen_group_is_served_whatever_the_sockets_mode(nvidia):
+    gpus, service = nvidia
+    with service.run("--group", 4242):
+        for mode, refusal in ((0o660, "closed to this user"), (0o666, "not in the keeper's group")):
+            assert mode == 0o666 or service.socket.stat().st_mode & 0o777 == mode
+            service.socket.chmod(mode)
+            with client(service, 4000, 4243) as stranger:
+                assert refusal in stranger.stdout.readline()
+        assert gpus.caps()[0] == 650_000
+
+
+@needs_root
+def test_an_unprivileged_worker_in_another_pid_namespace_is_served_and_watched(nvidia):
+    gpus, service = nvidia
+    pod = ("unshare", "--pid", "--fork", "--mount-proc", "--kill-child")
+    if subprocess.run([*pod, "true"]).returncode:
+        pytest.skip("this container cannot make a PID namespace")
+    with service.run("--group", 4242), client(service, 4000, 4242, *pod) as worker:
+        assert worker.stdout.readline() == "1 []\n"
+        assert gpus.caps()[0] == 500_000
+        worker.stdin.close()
+        assert eventually(lambda: gpus.caps()[0] == 650_000)
+
+
+def test_the_administrators_flags_win_and_the_rack_is_reported(nvidia):
+    gpus, service = nvidia
+    with service.run("--min-cap", "0.45 kW", "--device", A, "--rack", "r7") as keeper:
+        report = keeper.claim(A, B, max_cap_w=700)
+        keeper.grant({A: 200, B: 200})
+    assert (report.group, report.devices[A].hold.ceiling_w) == ("r7", 650)
+    assert gpus.caps() == [450_000, 650_000]
+
+
+def test_bad_messages_get_a_reason_and_silent_clients_delay_no_restore(nvidia):
+    gpus, service = nvidia
+    with service.run() as keeper, ExitStack() as stack:
+        keeper.claim(A)
+        keeper.grant({A: 500})
+        with pytest.raises(KeeperError, match="speaks version 1, and its client 2"):
+            keeper.ask(version=2)
+        connections = [stack.enter_context(socket.socket(socket.AF_UNIX)) for _ in range(3)]
+        for connection, sent in zip(connections, (b"\xff{]\n", b"x" * (MOST_BYTES + 1), b"{"), strict=True):
+            connection.connect(str(keeper.socket))
+            connection.sendall(sent)
+        assert b"cannot read the request" in connections[0].recv(1000)
+        assert b"may have 131072 bytes" in connections[1].recv(1000)
+        keeper.worker.kill()
+        assert eventually(lambda: gpus.caps()[0] == 650_000)
+
+
+def test_a_sensor_that_hangs_delays_no_restore(nvidia):
+    gpus, service = nvidia
+    with service.run() as keeper:
+        keeper.claim(A)
+        keeper.grant({A: 500})
+        keeper.sensed(B)
+        # Opening a pipe that nobody writes never returns.
+        os.mkfifo(gpus.folder / "1/power")
+        eventually(lambda: _is_opening_a_pipe(keeper.process))
+        keeper.worker.kill()
+        assert eventually(lambda: gpus.caps()[0] == 650_000)
+
+
+def _is_opening_a_pipe(process):
+    waits = (path.read_text() for path in Path(f"/proc/{process.pid}/task").glob("*/wchan"))
+    return any(wait in ("wait_for_partner", "pipe_wait", "fifo_open") for wait in waits)
+
+
+@pytest.mark.parametrize("keeper_is_dead", [False, True])
+def test_restore_needs_neither_ray_nor_a_keeper(nvidia, keeper_is_dead):
+    gpus, service = nvidia
+    with service.run() as keeper:
+        keeper.claim(A)
+        keeper.grant({A: 500})
+        if keeper_is_dead:
+            keeper.process.kill()
+            keeper.process.wait()
+        done = keeper.cli("restore", "--state-dir", keeper.folder)
+        assert (done.returncode, gpus.caps()[0]) == (0, 650_000)
+        assert done.stdout.endswith(f"{A}: as found, at 650 W\n")
+        if not keeper_is_dead:
+            assert "`raypower restore`" in keeper.claim(A).refused[0][1]
+
+
+def test_doctor_gives_each_finding_its_remedy_and_writes_nothing(nvidia):
+    gpus, service = nvidia
+    gpus.set(1, mig=1)
+    written = (gpus.folder / "0/cap").stat().st_ino
+    done = service.cli("doctor", "--json")
+    checks = {check["name"]: check for check in json.loads(done.stdout)["nodes"][0]["checks"]}
+    assert "50 W of headroom" in checks[A]["detail"]
+    assert checks[B]["remedy"] == f"sudo nvidia-smi -i {B} -mig 0"
+    assert checks["privilege"]["remedy"].startswith(f"sudo {sys.executable} -m raypower.cli keeper")
+    assert (done.returncode, (gpus.folder / "0/cap").stat().st_ino) == (1, written)
+
+
+def test_it_runs_with_only_the_keepers_requirements(nvidia):
+    gpus, service = nvidia
+    absent = "ray torch numpy pydantic yaml rich jinja2 matplotlib".split()
+    program = f"import sys; sys.modules |= dict.fromkeys({absent}); import raypower.cli.__main__"
+    with service.run(cli=[sys.executable, "-c", program]) as keeper:
+        keeper.claim(A)
+        keeper.grant({A: 500})
+    assert gpus.caps()[0] == 500_000
