@@ -28,7 +28,7 @@ _UNSURE = 0.1
 _BLIND = 0.03
 _SHALLOW = 0.04
 _DRIFT = 0.03
-_PATIENCE_STEPS = 30
+_PATIENCE_STEPS, _PATIENCE_S = 30, 12.0
 # Baseline blocks: their aim for the slowdown's standard error, their length, and their spacing.
 _BLOCK_ERROR, _BLOCK_STEPS = 0.0012, (4, 60)
 _FIRST_REST_STEPS, _LONGEST_REST_STEPS = 250, 2500
@@ -47,6 +47,8 @@ class Adaptive:
         self._headroom, self._screen = Headroom(len(gpus)), Screen()
         self._heat, self._heating = Heat(len(gpus)), np.zeros(len(gpus), dtype=bool)
         self._in_force_w: Floats | None = None
+        self._seen_w: Floats | None = None
+        self._straddled_steps = 0
         self._untuned_w: Floats | None = None
         # Steps since the last move was asked for, and since it landed.
         self._asked_steps = self._landed_steps = 0
@@ -68,7 +70,9 @@ class Adaptive:
             self._rested_steps = 0
         if phase == Phase.TUNED:
             self._follow(reading)
-        if phase == Phase.BETWEEN or not self._learn(reading, phase == Phase.BASELINE):
+        if self._is_straddling(reading) or phase == Phase.BETWEEN:
+            return None
+        if not self._learn(reading, phase == Phase.BASELINE):
             return None
         if phase == Phase.BASELINE or not self._is_ready(reading, caps_w):
             return None
@@ -94,6 +98,16 @@ class Adaptive:
     @property
     def _is_tuned(self) -> bool:
         return self._untuned_w is not None and self._in_force_w is not self._untuned_w
+
+    def _is_straddling(self, reading: Reading) -> bool:
+        """A step in which a cap changed ran partly under the old one, whichever it names."""
+        before_w, self._seen_w = self._seen_w, reading.cap_w
+        changed = before_w is not None and np.abs(reading.cap_w / before_w - 1).max() > 0.003
+        self._straddled_steps = self._straddled_steps + 1 if changed else 0
+        if 0 < self._straddled_steps <= _PATIENCE_STEPS:
+            self._landed_steps = 0
+            return True
+        return False
 
     def _follow(self, reading: Reading) -> None:
         """Carry the estimates over to the caps now in force."""
@@ -158,7 +172,8 @@ class Adaptive:
         self._asked_steps += 1
         self._rested_steps += self._is_tuned
         left_w = np.maximum(np.abs(caps_w - reading.cap_w) - 1, 0).sum()
-        if left_w <= 0.4 * np.abs(self._last_move_w).sum() or self._asked_steps > _PATIENCE_STEPS:
+        patience = max(_PATIENCE_STEPS, _PATIENCE_S / reading.step_s)
+        if left_w <= 0.2 * np.abs(self._last_move_w).sum() or self._asked_steps > patience:
             self._landed_steps += 1
         warm = reading.step >= (self._warm_step or 0) and self._pace.knows_noise
         return warm and self._landed_steps >= max(self._plan_at, _LEAST_STEPS / self._boldness)
@@ -183,7 +198,7 @@ class Adaptive:
         # A block saves nothing, so long ones come seldom.
         self._rest_steps = max(self._rest_steps, 40 * steps)
         why = "the step time has changed" if lost else "it is due"
-        self._baseline.ask(steps, f"measuring the baseline for {steps} steps, as {why}")
+        self._baseline.ask(steps + 1, f"measuring the baseline for {steps + 1} steps, as {why}")
         self._plan_at = 0
         return True
 
@@ -235,7 +250,7 @@ class Adaptive:
         doubt = max(0.0005, bound / 50, 2 * math.sqrt(slowdown.noise / self._landed_steps))
         doubt += _DRIFT / self._landed_steps
         if room < -doubt:
-            return planned_w, f"backing off, as {now}"
+            return np.maximum(planned_w, planner.caps_w), f"backing off, as {now}"
         if saved > 1.5 * _WORTH_WATTS and (room > doubt or not self._is_tuned):
             return planned_w, f"saving power, as {now}"
         even_w = planner.thriftiest_w(0.0, slowdown.elasticity)

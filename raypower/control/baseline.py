@@ -6,8 +6,8 @@ import numpy as np
 
 from raypower.control.values import Floats
 
-# Caps that have not arrived after this many steps are not coming.
-_PATIENCE_STEPS = 60
+# Caps that have not arrived after this many steps, and this long, are not coming.
+_PATIENCE_STEPS, _PATIENCE_S = 60, 20.0
 
 
 class Phase(Enum):
@@ -41,7 +41,7 @@ class Baseline:
             self.reason, self._waited_steps = reason, 0
         self._wanted_steps = max(self._wanted_steps, steps)
 
-    def see(self, in_force_w: Floats, tuned_w: Floats) -> Phase:
+    def see(self, in_force_w: Floats, tuned_w: Floats, step_s: float) -> Phase:
         """Count one step, which ran under `in_force_w`."""
         if not (self.is_wanted or self._returning):
             self._left_w = tuned_w
@@ -57,7 +57,7 @@ class Baseline:
             phase = Phase.BASELINE
         else:
             phase = Phase.BETWEEN
-        if self._waited_steps > _PATIENCE_STEPS:
+        if self._waited_steps > max(_PATIENCE_STEPS, _PATIENCE_S / step_s):
             self._returning, self._wanted_steps, self._waited_steps = self.is_wanted, 0, 0
         return phase
 

@@ -83,7 +83,7 @@ class Controller:
         if self._config.mode == "observe" or reading is None:
             return None
         before_w = self.caps_w
-        phase = self._baseline.see(reading.cap_w, self._tuned_w)
+        phase = self._baseline.see(reading.cap_w, self._tuned_w, reading.step_s)
         if self._proof and reading.step >= self._config.warmup_steps:
             self._proof.see(reading, phase)
             if self._proof.wants_baseline:

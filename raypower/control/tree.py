@@ -89,7 +89,8 @@ def _spread(caps_w: Floats, jobs: Sequence[Demand], values_w: Iterable[Floats]) 
 def _raise_each(limits: Limits, caps_w: Floats, wanted_w: Floats) -> Floats:
     """Every GPU rises, the lowest first, until one of its own limits is full."""
     wanted_w = np.maximum(wanted_w, caps_w)
-    top_w = float(wanted_w.max(initial=0))
+    # A power of two, so that halving lands on whole watts exactly.
+    top_w = float(2 ** np.ceil(np.log2(wanted_w.max(initial=1))))
     return limits.fill(lambda pace: np.clip(top_w * (1 - pace), caps_w, wanted_w), 0.0, 1.0)
 
 

@@ -117,6 +117,9 @@ class Nvml:
             return getattr(binding, function)(*arguments)
         except binding.NVMLError as error:
             raise NvmlError(_CAUSES.get(error.value) or str(error), error.value) from None
+        except getattr(binding, "NVMLLibraryMismatchError", ()):
+            # The binding's name for a function that an older driver lacks.
+            raise NvmlError(f"this driver has no {function}", _NO_FUNCTION) from None
 
     def _uuid(self, index: int) -> str:
         return str(self.call("nvmlDeviceGetUUID", self.call("nvmlDeviceGetHandleByIndex", index)))

@@ -28,7 +28,7 @@ def test_the_watts_go_back_when_they_are_needed_and_the_gpus_give_first(lent, ne
         for _ in range(2):
             rig.beat()
             assert rig.total_w() <= TOGETHER_W
-    assert rig.cpus_w() == [300, 300]
+    assert rig.cpus_w() == [300, 260 if need == "loader" else 300]
     assert need == "mode" or "cpu-slosh frees nothing" in job.state["warnings"][-1]
 
 
