@@ -38,7 +38,7 @@ def test_a_copy_of_the_trainer_fits_itself(trainer):
     ("arguments", "message"),
     [
         ({"modee": "gpu-red"}, "unknown setting 'modee'"),
-        ({"budget_w": [1]}, r"budget_w=\[1\] should be a valid number"),
+        ({"budget_w": [1]}, r"budget_w=\[1\] should be watts"),
         ({"budget_w": 500, "devices": "simulated"}, "budget_w=500 is below the 800 W that 4 GPUs"),
         ({"budget_w": 1500, "min_cap_w": 400}, "budget_w=1500 is below the 1600 W"),
         ({"config": {"mode": "gpu-red"}}, "config must be a Config or the path"),

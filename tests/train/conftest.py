@@ -1,0 +1,11 @@
+import pytest
+import torch.distributed as dist
+
+
+@pytest.fixture(scope="module")
+def group():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
