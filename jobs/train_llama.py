@@ -46,7 +46,9 @@ class Block(nn.Module):
         super().__init__()
         self.counts = [size.heads, size.key_heads, size.key_heads]
         self.norms = nn.ModuleList(nn.RMSNorm(size.width) for _ in range(2))
-        self.to_heads = nn.Linear(size.width, size.width // size.heads * sum(self.counts), bias=False)
+        self.to_heads = nn.Linear(
+            size.width, size.width // size.heads * sum(self.counts), bias=False
+        )
         self.from_heads = nn.Linear(size.width, size.width, bias=False)
         self.up = nn.Linear(size.width, 2 * size.hidden, bias=False)
         self.down = nn.Linear(size.hidden, size.width, bias=False)
@@ -83,7 +85,9 @@ def train_loop(settings: dict[str, Any]) -> float:
     # Built with no memory, so that no rank ever holds the whole model.
     with torch.device("meta"):
         model = Llama(size)
-    precision = MixedPrecisionPolicy(torch.bfloat16 if device.type == "cuda" else None, torch.float32)
+    precision = MixedPrecisionPolicy(
+        torch.bfloat16 if device.type == "cuda" else None, torch.float32
+    )
     for module in (*model.blocks, model):
         fully_shard(module, mp_policy=precision)
     model.to_empty(device=device)

@@ -3,7 +3,6 @@ import tempfile
 from pathlib import Path
 
 import pytest
-
 from hypothesis import settings
 
 from tests import stand_ins

@@ -75,12 +75,18 @@ class World:
                 self.beat(n)
                 self.deliver_heartbeat()
                 self.deliver_grant()
-        return all(g.watts == 300 for g in self.gpus.values()) and self.in_force == set(self.budgets)
+        return all(g.watts == 300 for g in self.gpus.values()) and self.in_force == set(
+            self.budgets
+        )
 
     def beat(self, n=None):
         n = self._node(n)
         claims = [
-            Claim(seat=Seat(self.owners[slot], name), worker=Process(self.pids[slot], 0), max_cap_w=700)
+            Claim(
+                seat=Seat(self.owners[slot], name),
+                worker=Process(self.pids[slot], 0),
+                max_cap_w=700,
+            )
             for slot, name in enumerate(self.names[n])
         ]
         with self._keeper_may_crash(n):
@@ -109,7 +115,9 @@ class World:
             self.grants[reply[0]] = reply[1]
 
     def wish(self):
-        self.wanted_w[self.random.choice(list(self.gpus))] = self.random.choice((200.0, 400.0, 700.0))
+        self.wanted_w[self.random.choice(list(self.gpus))] = self.random.choice(
+            (200.0, 400.0, 700.0)
+        )
 
     def watch(self):
         with self._keeper_may_crash(n := self._node()):
@@ -161,7 +169,9 @@ class World:
             self._open("cluster")
 
     def _open_job_budgets(self):
-        holders = {n: d.hold.owner for s in self.sites.values() for n, d in s.devices.items() if d.hold}
+        holders = {
+            n: d.hold.owner for s in self.sites.values() for n, d in s.devices.items() if d.hold
+        }
         for owner in set(self.owners.values()) - self.opened:
             if all(holders.get(name) == owner for name in self.budgets[owner].devices):
                 self._open(owner)

@@ -32,7 +32,10 @@ class Service:
 
     def __init__(self, folder, env):
         self.folder, self.socket = folder / "service", folder / "keeper.sock"
-        own = {"RAYPOWER_KEEPER_SOCKET": str(self.socket), "RAYPOWER_STATE_DIR": str(folder / "own")}
+        own = {
+            "RAYPOWER_KEEPER_SOCKET": str(self.socket),
+            "RAYPOWER_STATE_DIR": str(folder / "own"),
+        }
         self.env, self._numbers = os.environ | own | env, count(1)
 
     @contextmanager

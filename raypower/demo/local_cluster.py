@@ -76,7 +76,8 @@ def tail(log: IO[str]) -> str:
 def _isolated_env(folder: Path) -> dict[str, str]:
     # With this file in its home, Ray does not ask the clouds' metadata servers where it is.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("RAY_", "RAYPOWER_"))}
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")}
+    inherited.pop("RAYPOWER_DISABLE", None)
     return {
         **inherited,
         "HOME": str(folder),

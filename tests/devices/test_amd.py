@@ -48,7 +48,11 @@ def test_strings_in_place_of_numbers_are_missing_readings(amd):
 
 @pytest.mark.parametrize(
     ("quirk", "reason"),
-    [({"cpx": 1}, "partitioned (CPX)"), ({"pci_id": 0x740C}, "two dies"), ({"set_error": 2}, "root")],
+    [
+        ({"cpx": 1}, "partitioned (CPX)"),
+        ({"pci_id": 0x740C}, "two dies"),
+        ({"set_error": 2}, "root"),
+    ],
 )
 def test_what_cannot_be_capped_is_refused_with_the_reason(amd, quirk, reason):
     gpus, service = amd

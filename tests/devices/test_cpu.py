@@ -84,7 +84,8 @@ def test_cpufreq_lends_only_what_the_meter_shows(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("enabled", "rules", "reason"), [(0, None, "locked in the BIOS"), (1, Rules(cpus=False), "--cpus")]
+    ("enabled", "rules", "reason"),
+    [(0, None, "locked in the BIOS"), (1, Rules(cpus=False), "--cpus")],
 )
 def test_why_the_cpus_cannot_lend_is_said(tmp_path, enabled, rules, reason):
     rapl(tmp_path).with_name("enabled").write_text(f"{enabled}\n")

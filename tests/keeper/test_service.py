@@ -84,7 +84,9 @@ def test_bad_messages_get_a_reason_and_silent_clients_delay_no_restore(nvidia):
         with pytest.raises(KeeperError, match="speaks version 1, and its client 2"):
             keeper.ask(version=2)
         connections = [stack.enter_context(socket.socket(socket.AF_UNIX)) for _ in range(3)]
-        for connection, sent in zip(connections, (b"\xff{]\n", b"x" * (MOST_BYTES + 1), b"{"), strict=True):
+        for connection, sent in zip(
+            connections, (b"\xff{]\n", b"x" * (MOST_BYTES + 1), b"{"), strict=True
+        ):
             connection.connect(str(keeper.socket))
             connection.sendall(sent)
         assert b"cannot read the request" in connections[0].recv(1000)
@@ -141,7 +143,7 @@ def test_doctor_gives_each_finding_its_remedy_and_writes_nothing(nvidia):
 
 def test_it_runs_with_only_the_keepers_requirements(nvidia):
     gpus, service = nvidia
-    absent = "ray torch numpy pydantic yaml rich jinja2 matplotlib".split()
+    absent = ["ray", "torch", "numpy", "pydantic", "yaml", "rich", "jinja2", "matplotlib"]
     program = f"import sys; sys.modules |= dict.fromkeys({absent}); import raypower.cli.__main__"
     with service.run(cli=[sys.executable, "-c", program]) as keeper:
         keeper.claim(A)

@@ -2,22 +2,22 @@
 
 import json
 import subprocess
-from contextlib import contextmanager
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
 from raypower.demo.local_cluster import local_cluster
-from raypower.devices.simulated import SimulatedGpu
+from tests.builders import eventually
+from tests.service import running
 
 ROOT = Path(__file__).parents[2]
 
 
 class Ray:
     def __init__(self, cluster):
-        self.cluster = cluster
-        self.env = cluster.env
+        self.cluster, self.env = cluster, cluster.env
 
     def run(self, *command, check=True):
         done = subprocess.run(
@@ -26,14 +26,8 @@ class Ray:
         assert not (check and done.returncode), done.stdout[-3000:] + done.stderr[-3000:]
         return done
 
-    @contextmanager
     def start(self, *command):
-        with psutil.Popen(list(map(str, command)), env=self.env, cwd=ROOT) as process:
-            try:
-                yield process
-            finally:
-                if process.poll() is None:
-                    process.kill()
+        return running(*command, env=self.env, cwd=ROOT)
 
     def command(self, script, *arguments):
         return ["python", Path(__file__).parent / "drivers" / f"{script}.py", *arguments]
@@ -47,13 +41,35 @@ class Ray:
         address = self.cluster.dashboard_url
         return self.run("ray", "job", verb, "--address", address, *arguments, check=check)
 
+    def cli(self, *arguments, check=True):
+        return json.loads(self.run("raypower", *arguments, "--json", check=check).stdout)
+
     def caps_w(self):
         """Of every simulated GPU, read from the devices themselves."""
-        files = sorted(self.cluster.state_dir.glob("*/sim-*.json"))
-        return [SimulatedGpu(file.parent, file.stem).cap_w() for file in files]
+        return [gpu.cap_w() for gpu in self.cluster.simulated_gpus()]
+
+    def await_a_cut(self):
+        eventually(lambda: min(self.caps_w(), default=700) < 700, timeout_s=120)
+
+    def named(self, name):
+        """The latest job of this name, from the file that the coordinator keeps, or {}."""
+        for path in self.cluster.folder.glob("ray/session_latest/logs/raypower-state.json"):
+            jobs = json.loads(path.read_text())["jobs"]
+            return next((job for job in reversed(jobs) if job["name"] == name), {})
+        return {}
+
+    def processes(self, word):
+        """This cluster's own processes whose command line has the word, oldest first."""
+        [host] = [p for p in psutil.Process().children() if "raypower.demo.host" in p.cmdline()]
+        found = []
+        for process in host.children(recursive=True):
+            with suppress(psutil.Error):
+                if word in " ".join(process.cmdline()[:3]):
+                    found.append(process)
+        return sorted(found, key=psutil.Process.create_time)
 
 
 @pytest.fixture(scope="module")
 def ray():
-    with local_cluster(nodes=2, cpus_per_node=1, dashboard=True) as cluster:
+    with local_cluster(nodes=[{}, {}], cpus_per_node=1, dashboard=True) as cluster:
         yield Ray(cluster)

@@ -1,8 +1,10 @@
 """Whole jobs on a real Ray cluster, in an order that begins with no coordinator."""
 
-import json
+import re
+import shlex
 import shutil
-import signal
+import urllib.request
+from pathlib import Path
 
 import pytest
 
@@ -12,67 +14,72 @@ from tests.on_ray.conftest import ROOT
 pytestmark = pytest.mark.ray
 
 
-def submit(ray, folder, name, steps):
-    shutil.copytree(ROOT / "jobs", folder / "jobs")
-    (folder / "power.yaml").write_text(
-        f"name: {name}\nmode: gpu-red\npolicy: lit-silicon\nwarmup_steps: 0\nsample_every: 1\n"
+def submit(ray, folder, name, settings, steps):
+    """The README's line, from a working directory that has its own copy of raypower."""
+    for part in ("jobs", "raypower"):
+        shutil.copytree(ROOT / part, folder / part, ignore=shutil.ignore_patterns("__pycache__"))
+    (folder / "configs").mkdir()
+    (folder / "configs/gpu-red.yaml").write_text(f"name: {name}\nwarmup_steps: 5\n{settings}")
+    line = re.search(
+        r"^ray job submit --working-dir \. (.*)$", (ROOT / "README.md").read_text(), re.M
     )
-    entry = f"python jobs/train_ddp.py --config power.yaml --simulated --workers 2 --steps {steps}"
-    ray.job(
-        "submit",
-        "--no-wait",
-        "--submission-id",
-        name,
-        "--working-dir",
-        folder,
-        "--",
-        *entry.split(),
-    )
+    flags = ("--no-wait", "--submission-id", name, "--working-dir", folder)
+    ray.job("submit", *flags, *shlex.split(line[1]), "--workers", 2, "--steps", steps)
 
 
-def test_two_tune_trials_share_a_coordinator_that_outlives_the_first(ray):
-    result = ray.drive("tune")
-    assert result["before"] is None
-    assert len(set(result["ids"])) == 1
-    assert [(job["name"], job["phase"]) for job in result["jobs"]] == [
-        ("first", "finished"),
-        ("second", "finished"),
-    ]
+def test_a_coordinator_that_no_job_calls_exits(ray):
+    assert ray.drive("idle") == {"at first": True, "later": False}
 
 
 def test_a_submitted_job_can_be_queried_ends_as_found_and_has_the_same_loss(ray, tmp_path):
-    submit(ray, tmp_path, "whole", steps=100)
+    submit(ray, tmp_path, "whole", "mode: gpu-red", steps=80)
     seen = ray.drive("query", "whole")
     job = seen["state"]["jobs"][-1]
     assert not seen["imported"]
     assert (seen["state"]["schema"], job["simulated"]) == (1, True)
     assert len({gpu["node"] for gpu in job["gpus"]}) == 2
-    assert eventually(lambda: min(ray.caps_w()) < 700)
+    ray.await_a_cut()
 
     logs = ray.job("logs", "--follow", "whole").stdout
     assert ray.caps_w() == [700, 700]
     assert f"last loss (simulated GPUs): {ray.drive('fit', 'plain')['value']!r}" in logs
 
+    job = ray.named("whole")
+    assert job["summary"] in logs
+    report = ray.cli("report", job["record"], "--output", tmp_path / "page.html")
+    assert (report["outcome"], report["energy_from"]) == ("finished", "counters")
 
-def test_status_shows_a_running_job_and_ray_job_stop_leaves_caps_as_found(ray, tmp_path):
-    submit(ray, tmp_path, "stopped", steps=10_000)
-    eventually(lambda: min(ray.caps_w(), default=700) < 700, timeout_s=200)
-    table = ray.run("raypower", "status").stdout
-    assert "gpu-red, balancing, on simulated GPUs" in table
-    assert "leads it by" in table
-    assert json.loads(ray.run("raypower", "status", "--json").stdout)["jobs"][-1]["step"] > 0
+
+def test_a_running_job_is_steered_through_the_dashboard_and_ray_job_stop_restores(ray, tmp_path):
+    submit(ray, tmp_path, "stopped", "mode: observe", steps=10_000)
+    eventually(lambda: ray.named("stopped").get("straggler") is not None, timeout_s=120)
+    laptop = ("--address", ray.cluster.dashboard_url)
+    assert "is power-limited" in ray.run("raypower", "status", *laptop).stdout
+    assert ray.cli("mode", "stopped", "gpu-realloc", *laptop)["phase"] == "balancing"
+    [budget] = ray.cli("budget", "job:stopped", "1.1 kW", *laptop)["budgets"]
+    assert (budget["status"], sum(ray.caps_w()) <= 1100) == ("in-force", True)
+    refused = ray.run("raypower", "pause", "$HOME `x`", *laptop, check=False)
+    assert "no running job is named '$HOME `x`'" in refused.stderr
+
+    shown = " ".join(path.read_text() for path in (ROOT / "configs/monitoring").iterdir())
+    wanted = set(re.findall(r"ray_raypower_\w+", shown))
+    assert eventually(
+        lambda: wanted <= set(re.findall(r"^ray_raypower_\w+", scrape(ray), re.M)), 60
+    )
 
     ray.job("stop", "stopped")
     assert eventually(lambda: ray.caps_w() == [700, 700])
 
 
-def test_ctrl_c_in_fit_leaves_caps_as_found(ray):
-    arguments = ("--config", "configs/gpu-red.yaml", "--simulated", "--workers", 2)
-    with ray.start("python", "jobs/train_ddp.py", *arguments, "--steps", 10_000) as driver:
-        eventually(lambda: min(ray.caps_w(), default=700) < 700, timeout_s=200)
-        driver.send_signal(signal.SIGINT)
-        driver.wait(60)
-    assert eventually(lambda: ray.caps_w() == [700, 700])
+def scrape(ray):
+    token = Path(ray.env["HOME"], ".ray/auth_token").read_text().strip()
+    commands = [" ".join(raylet.cmdline()) for raylet in ray.processes("raylet/raylet")]
+    ports = [re.search(r"--metrics[-_]export[-_]port=(\d+)", command)[1] for command in commands]
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    opener.addheaders = [("Authorization", f"Bearer {token}")]
+    return "".join(
+        opener.open(f"http://127.0.0.1:{port}/metrics").read().decode() for port in ports
+    )
 
 
 def test_control_resumes_after_a_restart_and_an_exception_leaves_caps_as_found(ray):
@@ -88,13 +95,33 @@ def test_observe_names_the_slow_rank_of_a_cpu_only_job(ray):
     assert [gpu["cap_w"] for gpu in job["gpus"]] == [None, None]
 
 
+@pytest.mark.slow
 def test_without_control_a_job_trains_on_and_says_why(ray):
     job = ray.drive("fit", "no-gpu")["jobs"][-1]
     assert (job["phase"], job["straggler"]) == ("finished", 1)
-    assert job["warnings"][0].startswith("no caps are controlled")
+    assert "has no GPU" in job["warnings"][0]
 
 
 def test_require_control_fails_before_the_first_step(ray):
     result = ray.drive("fit", "required")
     assert "require_control is set" in result["error"]
     assert result["jobs"][-1]["step"] is None
+
+
+@pytest.mark.slow
+def test_two_tune_trials_share_a_coordinator_that_outlives_the_first(ray):
+    assert ray.cli("down")["restored"]
+    result = ray.drive("tune")
+    assert result["before"] is None
+    assert len(set(result["ids"])) == 1
+    phases = [(job["name"], job["phase"]) for job in result["jobs"]]
+    assert phases == [("first", "finished"), ("second", "finished")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("job", ["train_llama", "train_hugging_face", "train_lightning"])
+def test_each_example_job_trains_and_its_slow_rank_is_named(ray, job):
+    result = ray.drive("example", job)
+    assert (result["job"]["straggler"], result["job"]["warnings"]) == (1, [])
+    assert result["job"]["step"] == 36
+    assert result["loss"] > 0

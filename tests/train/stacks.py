@@ -50,10 +50,16 @@ class Layer(nn.Module):
 class Network(nn.Module):
     def __init__(self, call=lambda layer, inputs: layer(inputs)):
         super().__init__()
-        self.first, self.layers, self.call = nn.Linear(4, 4), nn.ModuleList([Layer(), Layer()]), call
+        self.first, self.layers, self.call = (
+            nn.Linear(4, 4),
+            nn.ModuleList([Layer(), Layer()]),
+            call,
+        )
 
     def forward(self, inputs):
-        return functools.reduce(lambda x, layer: self.call(layer, x), self.layers, self.first(inputs))
+        return functools.reduce(
+            lambda x, layer: self.call(layer, x), self.layers, self.first(inputs)
+        )
 
 
 def train(model, passes=1, optimizers=1, scaled=False, loader_s=0.0):
@@ -116,8 +122,12 @@ STACKS = {
     "fsdp1": fsdp1,
     "fsdp2": lambda: train(fsdp2(Network())),
     "accumulation": lambda: train(ddp(), passes=2),
-    "reentrant checkpoints": lambda: train(ddp(call=functools.partial(checkpoint, use_reentrant=True))),
-    "fsdp2 checkpoints": lambda: train(fsdp2(Network(functools.partial(checkpoint, use_reentrant=False)))),
+    "reentrant checkpoints": lambda: train(
+        ddp(call=functools.partial(checkpoint, use_reentrant=True))
+    ),
+    "fsdp2 checkpoints": lambda: train(
+        fsdp2(Network(functools.partial(checkpoint, use_reentrant=False)))
+    ),
     "two optimizers": lambda: train(ddp(), optimizers=2),
     "gradient scaler": lambda: train(ddp(), scaled=True),
     "compiled layers": lambda: train(fsdp2(Network(), compile_)),

@@ -104,7 +104,9 @@ def compiled(how, backend):
     return torch.compile(model, **options) if how == "around fsdp" else model
 
 
-@pytest.mark.parametrize("how", ["in ddp", "around ddp", "layers", "layers in place", "around fsdp"])
+@pytest.mark.parametrize(
+    "how", ["in ddp", "around ddp", "layers", "layers in place", "around fsdp"]
+)
 def test_under_compile_it_adds_no_graph_and_changes_no_result(how):
     def outcome():
         torch._dynamo.reset()

@@ -18,16 +18,18 @@ SIMULATED = {"mode": "gpu-red", "devices": "simulated", "require_control": True,
 
 def steps(count, seconds):
     model = ray.train.torch.prepare_model(torch.nn.Linear(4, 4))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for _ in range(count):
         loss = model(torch.ones(2, 4)).sum()
         time.sleep(seconds())
         loss.backward()
+        optimizer.step()
         yield
 
 
 def slow_rank_1():
     slow = ray.train.get_context().get_world_rank() == 1
-    for _ in steps(60, lambda: 0.084 if slow else 0.08):
+    for _ in steps(40, lambda: 0.084 if slow else 0.08):
         pass
 
 
@@ -47,7 +49,7 @@ def trainer(loop, max_failures=0):
 
 
 SCENARIOS = {
-    "plain": lambda: build_trainer(workers=2, steps=100),
+    "plain": lambda: build_trainer(workers=2, steps=80),
     "observe": lambda: raypower.attach(trainer(slow_rank_1)),
     "fail": lambda: raypower.attach(trainer(fail_once_capped, max_failures=1), **SIMULATED),
     "no-gpu": lambda: raypower.attach(trainer(slow_rank_1), mode="gpu-red"),

@@ -8,10 +8,10 @@ from contextlib import suppress
 import ray
 
 ray.init()
-while True:
+for _ in range(240):
     with suppress(ValueError):
         state = ray.get(ray.get_actor("coordinator", namespace="raypower").state.remote())
-        if any(job["name"] == sys.argv[1] and job["decisions"] for job in state["jobs"]):
+        if any(job["name"] == sys.argv[1] and job["step"] for job in state["jobs"]):
             break
     time.sleep(0.5)
 print("RESULT", json.dumps({"state": state, "imported": "raypower" in sys.modules}))

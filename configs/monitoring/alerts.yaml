@@ -1,0 +1,22 @@
+# Prometheus alert rules, for the metrics that Ray exports on each node.
+groups:
+  - name: raypower
+    rules:
+      - alert: PowerBudgetNotInForce
+        expr: ray_raypower_budget_shortfall_watts > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Caps may exceed {{ $labels.budget }} by {{ $value }} W. `raypower budget` says why."
+      - alert: GpuCapNotControlled
+        expr: ray_raypower_gpu_error > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The cap of {{ $labels.gpu }} cannot be read or written, or another writer has it."
+      - alert: RaypowerJobWarns
+        expr: ray_raypower_job_warnings > 0 and ray_raypower_job_running == 1
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "raypower has advice for {{ $labels.job_name }}. See `raypower status`."
