@@ -10,3 +10,9 @@ warmup_steps: 50
 
 # true: if the caps cannot be controlled, fail before the first step. false: warn, and observe.
 require_control: false
+
+# The share of speed that may be given up. Lead sets the caps' shape, and this their level.
+max_slowdown: 0.5%
+
+# true: alternate with the caps found, and report the gain with 95% intervals.
+prove: false

@@ -26,7 +26,7 @@ APPETITES = (1.0, 1.0, 1.05, 1.1)
 
 
 class Rig:
-    """Nodes `node-0`… of two GPUs `g0`…, found at 650 W. Of each four GPUs the last two are slow."""
+    """Nodes `node-0`… of two GPUs `g0`…, found at 650 W. Of each four, the last two are slow."""
 
     def __init__(self, nodes=2, sysfs=None):
         self.now_s, self.cpu_use, self.totals_w = 1.0, 0.1, []

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from raypower import Config, ConfigError
+from raypower.config import ClusterConfig
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 
@@ -17,12 +18,18 @@ def test_the_default_changes_nothing():
     [
         ({"budgt_w": 900}, "unknown setting 'budgt_w' (did you mean 'budget_w'?)"),
         ({"zzz": 1}, "unknown setting 'zzz' (the settings are mode, name,"),
-        ({"budget_w": "lots"}, "budget_w='lots' should be a valid number"),
-        ({"budget_w": True}, "budget_w=True should be a valid number"),
-        ({"budget_w": -5}, "budget_w=-5 should be greater than 0"),
+        ({"budget_w": "lots"}, "budget_w='lots' should be watts"),
+        ({"budget_w": True}, "budget_w=True should be watts"),
+        ({"budget_w": -5}, "budget_w=-5.0 should be greater than 0"),
         ({"budget_w": float("nan")}, "budget_w=nan should be a finite number"),
         ({"mode": "fast"}, "mode='fast' should be 'observe', 'gpu-red'"),
-        ({"warmup_steps": 1.5}, "warmup_steps=1.5 should be a valid integer"),
+        ({"warmup_steps": 1.5}, "warmup_steps=1.5 should be a whole number"),
+        (
+            {"mode": "gpu-rde"},
+            "mode='gpu-rde' should be 'observe', 'gpu-red', 'gpu-realloc' or 'cpu-slosh' (did "
+            "you mean 'gpu-red'?)",
+        ),
+        ({"window": 3}, "window is a knob of the paper's rule"),
         ({"min_cap_w": 500, "max_cap_w": 400}, "min_cap_w=500 is above max_cap_w=400"),
     ],
 )
@@ -45,6 +52,17 @@ def test_numpy_scalars_from_a_search_space_are_accepted():
         ("- gpu-red", "expected `key: value` lines"),
         ("mood: gpu-red", "unknown setting 'mood'"),
         ("1: 2", "unknown setting '1'"),
+        (
+            "max_slowdown: 5",
+            "max_slowdown='5' is a slowdown of 500%, and must be under 50%; for 5 "
+            "percent, write 5%",
+        ),
+        ("budget_w: 5,600", "budget_w='5,600' has a comma, which could mark thousands or decimals"),
+        ("mode: observe\n\nmode: gpu-red", "mode is set on lines 1 and 3; keep one"),
+        ("Max-Slowdown: 1%", "unknown setting 'Max-Slowdown' (did you mean 'max_slowdown'?)"),
+        ("name: " + "[" * 5000, "it is nested more than 8 deep"),
+        ("name: &a [*a]", "its aliases make it too large or too deep"),
+        pytest.param("#" * 300_000, "a config may have 256 KiB", id="large"),
         (None, "cannot read the config"),
     ],
 )
@@ -55,6 +73,28 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, text, cause):
     with pytest.raises(ConfigError) as caught:
         Config.load(path)
     assert str(caught.value).startswith(f"{path}: {cause}")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"\xef\xbb\xbfmode: GPU-Red\r\nbudget_w: 5600W  # all\r\nmax_slowdown: 0.5%\r\nname:\r\n",
+        b"---\nmode: gpu_red\nbudget_w: 5.6 kW\nmax_slowdown: '0.5 %'\nmin_cap_w: ''\n",
+        "mode: gpu-red\nbudget_w: 05600\nmax_slowdown: 5e-3\nprove: No\n".encode("utf-16"),
+    ],
+)
+def test_a_file_as_people_write_it_gives_what_the_clean_one_does(tmp_path, content):
+    (tmp_path / "power.yaml").write_bytes(content)
+    clean = Config(mode="gpu-red", budget_w=5600, max_slowdown=0.005)
+    assert Config.load(tmp_path / "power.yaml").model_dump() == clean.model_dump()
+
+
+def test_a_clusters_config_names_the_level_that_is_wrong():
+    assert ClusterConfig.load(CONFIGS / "cluster.yaml").groups["rack-a"].wall_w == 34_000
+    with pytest.raises(
+        ConfigError, match=r"groups\.a: unknown setting 'wall' \(did you mean 'wall_w'"
+    ):
+        ClusterConfig(groups={"a": {"wall": 1}})
 
 
 def test_a_file_of_comments_gives_the_defaults(tmp_path):

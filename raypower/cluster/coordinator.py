@@ -139,7 +139,10 @@ class Coordinator:
             quiet = [node for node in quiet if node not in self._summoned_s]
             self._summoned_s |= dict.fromkeys(quiet, now_s)
         for node in quiet:
-            start_agent(node, start_coordinator).summon.remote()
+            self._summon(node)
+
+    def _summon(self, node: str) -> None:
+        start_agent(node, start_coordinator).summon.remote()
 
     def _publish(self) -> None:
         """Ray's dashboard serves the files in its log folder, and has no way to call an actor."""

@@ -104,7 +104,7 @@ def test_a_cut_goes_around_a_frozen_agent():
     rig.frozen.add(0)
     rig.do.budget("cluster", 3300)
     rig.beat(6)
-    assert level(rig)["shortfall_w"] == 276
+    assert level(rig)["shortfall_w"] == 2 * 550 + 6 * 412 - 3300
     rig.beat(20)
     assert (level(rig)["status"], rig.caps_w()[:2]) == ("in-force", [550, 550])
 

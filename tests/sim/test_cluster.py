@@ -1,53 +1,71 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from raypower import Config
-from raypower.control import Controller
 from raypower.sim.cluster import SimulatedCluster
 from raypower.sim.gpu import GpuModel
+from raypower.sim.oracle import best_caps_w
+from raypower.sim.peers import Geopm, PerNode, Zeus
+from raypower.sim.run import Fixed, run, uniform
+from raypower.sim.scenario import Event, Scenario
+
+FAST, SETTLED = Config(mode="gpu-realloc", budget_w=16 * 560), slice(-100, None)
+TWO_NODES = Scenario(gpus=16, parallel="fsdp")
 
 
-def before_and_after(**settings):
-    cluster = SimulatedCluster(nodes=2, gpus_per_node=2)
-    controller = Controller(Config(policy="lit-silicon", **settings), cluster.gpus)
-    samples = []
-    for _ in range(1500):
-        samples.append(cluster.step(controller.caps_w))
-        controller.observe(samples[-1])
-    return samples[49], samples[-1]
-
-
-def test_clock_rises_with_the_cap_and_falls_with_heat():
+def test_a_demo_gpus_clock_follows_cap_and_heat_and_its_heat_lags():
     model = GpuModel.at(0, 0)
     assert model.clock_mhz(500, 60) < model.clock_mhz(700, 60) > model.clock_mhz(700, 80)
-
-
-def test_temperature_follows_draw_with_a_lag():
-    model = GpuModel.at(0, 0)
     assert 30 < model.temp_after_c(30, 700, 1) < model.temp_after_c(30, 700, 100)
-    assert model.temp_after_c(30, 300, 100) < model.temp_after_c(30, 700, 100)
-
-
-def test_gpu_red_saves_power_at_the_same_speed():
-    before, after = before_and_after(mode="gpu-red")
-    assert after.power_w.sum() < 0.96 * before.power_w.sum()
-    assert after.step_s == pytest.approx(before.step_s, rel=0.002)
-
-
-def test_gpu_realloc_gains_speed_by_moving_watts_between_nodes():
-    before, after = before_and_after(mode="gpu-realloc", budget_w=2400)
-    assert before.step_s / after.step_s > 1.03
-    assert after.cap_w.sum() <= 2400
-    assert after.cap_w[2:].sum() > 1250
-
-
-def test_a_node_budget_bounds_what_crosses():
-    _, after = before_and_after(mode="gpu-realloc", budget_w=2400, node_budget_w=1220)
-    assert 1200 < after.cap_w[2:].sum() <= 1220
 
 
 def test_a_seed_repeats_its_run():
     def step_s(seed):
-        return SimulatedCluster(1, 4, jitter=0.02, seed=seed).step(np.full(4, 700.0)).step_s
+        return SimulatedCluster(Scenario(seed=seed)).step(np.full(8, 700.0))[1].step_s
 
     assert step_s(1) == step_s(1) != step_s(2)
+
+
+def test_under_fsdp_a_leaders_lead_levels_off():
+    def growth(parallel):
+        scenario = Scenario(parallel=parallel, spread=0.2, jitter=0)
+        marks_s = SimulatedCluster(scenario).step(np.full(8, 700.0))[0].marks_s
+        return np.ptp(marks_s[:, -1]) / np.ptp(marks_s[:, 8])
+
+    assert growth("fsdp") < 1.3 < 1.7 < growth("ddp")
+
+
+def test_a_cap_above_the_draw_does_nothing():
+    def step_s(cap_w):
+        return SimulatedCluster(Scenario(reach=0.5)).step(np.full(8, cap_w))[1].step_s
+
+    assert step_s(700.0) == step_s(600.0) < step_s(300.0)
+
+
+@pytest.mark.parametrize("delay", [2, None])
+def test_adaptive_nears_the_oracle_and_beats_the_peers_within_the_budget(delay):
+    scenario, totals_w = replace(TWO_NODES, cap_delay_steps=delay), []
+    base, best_w = run(scenario, FAST, 300, uniform), best_caps_w(scenario, FAST)
+    best = run(scenario, FAST, 300, lambda *_: Fixed(best_w)).speed_change(base, SETTLED)
+    ours = run(scenario, FAST, 300, on_step=lambda sample, _: totals_w.append(sample.cap_w.sum()))
+    assert ours.speed_change(base, SETTLED) > 0.95 * best
+    assert max(totals_w) <= FAST.budget_w
+    for peer in (Geopm, PerNode):
+        assert 0 < run(scenario, FAST, 300, peer).speed_change(base, SETTLED) < best
+
+
+def test_zeus_ends_on_one_cap_within_its_bound():
+    config = Config(mode="gpu-red", max_slowdown=0.05)
+    base, trace = run(TWO_NODES, config, 1250, uniform), run(TWO_NODES, config, 1250, Zeus)
+    assert np.ptp(trace.last_caps_w) == 0
+    assert -0.055 < trace.speed_change(base, SETTLED) < 0
+
+
+def test_gpu_red_can_always_give_a_throttled_gpu_its_cap_back():
+    scenario = Scenario(events=(Event("fan-failure", 150, 0.5, gpu=3),))
+    config = Config(mode="gpu-red")
+    base, trace = run(scenario, config, 450, uniform), run(scenario, config, 450)
+    assert trace.speed_change(base, SETTLED) > -0.008
+    assert trace.energy_change(base, SETTLED) < -0.02

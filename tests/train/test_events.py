@@ -1,4 +1,4 @@
-"""The CUDA path: the real probe and autograd on a model of streams, and on a GPU if there is one."""
+"""The CUDA path: the real probe on a model of streams, and on a GPU if there is one."""
 
 import threading
 
@@ -108,7 +108,7 @@ def test_the_probe_adds_no_operation_and_a_users_profiler_keeps_working():
         model, seen = nn.Linear(2, 2), []
         optimizer = torch.optim.SGD(model.parameters(), lr=0)
         with Probe(seen.append, pytest.fail, CPU) as probe, torch.profiler.profile() as profile:
-            probe.watch(model if watched else nn.Linear(2, 2, device="meta").requires_grad_(False))
+            probe.watch(model) if watched else probe.__exit__()
             for _ in range(5):
                 model(torch.ones(1, 2)).sum().backward()
                 optimizer.step()

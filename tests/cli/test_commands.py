@@ -1,0 +1,54 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from raypower.cli import main
+
+
+def test_help_imports_nothing_slow():
+    program = "import sys, raypower.cli; print({'ray', 'torch', 'numpy', 'rich'} & {*sys.modules})"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize("name", main.commands)
+def test_each_commands_help_has_an_example(name):
+    assert (
+        f"raypower {name}"
+        in CliRunner().invoke(main, [name, "-h"]).stdout.partition("Examples:")[2]
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("simulate --mode gpu-realloc --budget 100W", "budget_w=100 is below the 1600 W"),
+        ("simulate --max-slowdown 5", "write 5%"),
+        ("simulate --jitter 2", "should be from 0 to 30%"),
+        ("simulate --sweep missing.csv", "missing.csv: No such file"),
+        ("report missing.jsonl", "missing.jsonl: cannot read it"),
+        ("analyze missing.json", "missing.json: cannot read it"),
+        ("up missing.yaml", "missing.yaml: cannot read the config"),
+        ("mode job fast", "'fast' is not one of"),
+        ("keeper --group no-such-group", "no group 'no-such-group'"),
+        ("restore --address head:6379", "--address is for --cluster"),
+    ],
+)
+def test_a_mistake_gets_its_cause_on_stderr_and_no_traceback(line, cause):
+    result = CliRunner().invoke(main, line, catch_exceptions=False)
+    assert (result.exit_code > 0, result.stdout) == (True, "")
+    assert cause in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("mode", "key", "sign"),
+    [("GPU_Red", "power", -1), ("gpu-realloc", "throughput", 1), ("cpu-slosh", "power", 1)],
+)
+def test_simulate_says_what_each_mode_would_gain(mode, key, sign):
+    result = json.loads(
+        CliRunner().invoke(main, f"simulate --mode {mode} --steps 150 --json").stdout
+    )
+    assert result["simulated"]
+    assert sign * result[f"{key}_change"] > 0.01

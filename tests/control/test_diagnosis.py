@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+
+from raypower import Config
+from raypower.control.advice import Advisor
+from raypower.control.diagnosis import diagnose
+from raypower.control.recent import Recent
+from raypower.sim.cluster import SimulatedCluster
+from raypower.sim.scenario import Event, Scenario
+
+
+def diagnosed(steps=70, **fields):
+    cluster, recent = SimulatedCluster(Scenario(**fields)), Recent()
+    for _ in range(steps):
+        recent.add(cluster.step(np.full(8, 700.0))[0])
+    return diagnose(recent.picture(), [1970] * 8)
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+@pytest.mark.parametrize(
+    ("kind", "size", "cause"),
+    [
+        ("poor-chip", 0.25, "power"),
+        ("fan-failure", 0.5, "thermal"),
+        ("outside-limit", 0.3, "external"),
+        ("slow-loader", 0.05, "host"),
+        ("more-work", 0.06, "work"),
+    ],
+)
+def test_the_straggler_is_named_with_its_cause_and_evidence(parallel, kind, size, cause):
+    found = diagnosed(parallel=parallel, spread=0.02, events=(Event(kind, 0, size, gpu=3),))
+    first = found["stragglers"][0]
+    assert (first["rank"], first["cause"]) == (3, cause)
+    assert "of nominal" in first["evidence"][1]
+    assert (found["gains"] is None) == (cause == "host")
+
+
+def test_noise_is_nothing_to_gain():
+    for seed in range(30):
+        assert "nothing to gain" in diagnosed(30, spread=0.0, jitter=0.02, seed=seed)["summary"]
+
+
+@pytest.mark.parametrize(
+    ("policy", "step_s", "swing_w", "setting"),
+    [
+        ("adaptive", 1.1, 0, "lower max_slowdown"),
+        ("lit-silicon", 1.1, 0, "set policy to adaptive"),
+        ("lit-silicon", 1.0, 20, "lower max_inc_w"),
+    ],
+)
+def test_slower_steps_and_swinging_caps_name_the_setting_to_change(
+    policy, step_s, swing_w, setting
+):
+    advisor = Advisor(Config(mode="gpu-red", policy=policy))
+    for _ in range(30):
+        advisor.see(1.0, np.array([700.0, 700.0]))
+    assert advisor.advice() == []
+    for step in range(30):
+        advisor.see(step_s, np.array([600.0 + swing_w * (step % 2), 700.0]))
+    [advice] = advisor.advice()
+    assert setting in advice
