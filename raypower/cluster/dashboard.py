@@ -1,6 +1,7 @@
 """Reaching the coordinator through Ray's dashboard alone, as `ray job submit` does."""
 
 import json
+import os
 import shlex
 import time
 from collections.abc import Iterator
@@ -24,11 +25,22 @@ class DashboardError(Exception):
     """The dashboard did not answer, or refused."""
 
 
+class _Client(JobSubmissionClient):
+    def read_log(self, node_id: str | None, name: str) -> Fields | None:
+        """`ray.util.state.get_log` asks the same route, and needs the head's own port to find it."""
+        query = {"node_id": node_id, "filename": name, "lines": -1}
+        response = self._do_request("GET", "/api/v0/logs/file", params=query, timeout=30)
+        with suppress(ValueError):
+            return dict(response.json()) if response.ok else None
+        return None
+
+
 class DashboardLine:
     """Reads the state from a file that the coordinator keeps, and sends a request as a job."""
 
     def __init__(self, address: str) -> None:
-        self._address = address
+        # Ray's clients would otherwise prefer RAY_ADDRESS to the address that they are given.
+        self._address = os.environ["RAY_API_SERVER_ADDRESS"] = address
 
     def state(self) -> Fields:
         with self._asking():
@@ -47,17 +59,15 @@ class DashboardLine:
             raise DashboardError(f"the dashboard at {self._address} failed: {cause}") from None
 
     def _state(self) -> Fields:
+        client = _Client(self._address)
         alive = [("name", "=", relay.NAME), ("state", "=", "ALIVE")]
         for actor in ray_state.list_actors(self._address, filters=alive):  # type: ignore[arg-type]
             if actor.ray_namespace != actors.NAMESPACE:
                 continue
             # A coordinator that has only just started has not written it yet.
             for _ in range(20):
-                with suppress(RayStateApiException, ValueError):
-                    parts = ray_state.get_log(
-                        self._address, node_id=actor.node_id, filename=relay.STATE_FILE, tail=-1
-                    )
-                    return dict(json.loads("".join(parts)))
+                if now := client.read_log(actor.node_id, relay.STATE_FILE):
+                    return now
                 time.sleep(_POLL_S)
             raise ConnectionError(
                 "the coordinator runs, and its state cannot be read from its node"
@@ -65,7 +75,7 @@ class DashboardLine:
         return view.no_coordinator()
 
     def _send(self, request: Fields) -> Fields:
-        client = JobSubmissionClient(self._address)
+        client = _Client(self._address)
         program = f"import os; exec(os.environ[{_SOURCE_VARIABLE!r}])"
         variables = {
             _SOURCE_VARIABLE: Path(relay.__file__).read_text(),

@@ -29,7 +29,8 @@ class Advisor:
         if before_w is None or tuned_w is before_w or np.abs(tuned_w - before_w).max() < 1:
             return
         if self._untuned_s is None:
-            self._untuned_s = float(np.median(self._steps_s))
+            # After a short warm-up, the only steps to go by are those of cold GPUs.
+            self._untuned_s = float(np.median(self._steps_s)) * (len(self._steps_s) == _STEPS)
         last_w, self._move_w, self._still_steps = self._move_w, tuned_w - before_w, 0
         if last_w is not None:
             self._reversals.append(float(self._move_w @ last_w) < -0.5 * float(last_w @ last_w))

@@ -53,6 +53,7 @@ class Headroom:
         if self._steps >= _JUDGED_STEPS:
             self._judge_raises(reading.step, ~told, last, noise)
         self._bar_w[(reading.step >= self._bar_until) | capped] = np.inf
+        self.reach_w = np.minimum(self.reach_w, self._bar_w)
         return np.where(told & ~capped, reading.cap_w, self._bar_w)
 
     def _guess_reach(self, reading: Reading, told: Flags, capped: Flags) -> None:

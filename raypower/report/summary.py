@@ -8,7 +8,7 @@ import numpy as np
 
 from raypower.report.record import Findings, Point, Record
 
-_BEFORE_POINTS, _AFTER_POINTS = 5, 15
+_COLD_POINTS, _BEFORE_POINTS, _AFTER_POINTS = 3, 3, 15
 _J_PER_KWH = 3.6e6
 
 Fields = dict[str, Any]
@@ -61,7 +61,9 @@ def _proven(findings: Findings | None) -> Fields | None:
 
 
 def _before_and_after(points: list[Point]) -> Fields | None:
-    before = list(itertools.takewhile(lambda point: not point.tuned, points))[-_BEFORE_POINTS:]
+    before = list(itertools.takewhile(lambda point: not point.tuned, points))
+    # At first the GPUs are cold, and the sensors still show them idle.
+    before = before[_COLD_POINTS:][-_BEFORE_POINTS:]
     tuned = [point for point in points if point.tuned]
     after = tuned[len(tuned) // 2 :][-_AFTER_POINTS:]
     if not (before and after):

@@ -34,9 +34,8 @@ def test_a_coordinator_that_no_job_calls_exits(ray):
 def test_a_submitted_job_can_be_queried_ends_as_found_and_has_the_same_loss(ray, tmp_path):
     submit(ray, tmp_path, "whole", "mode: gpu-red", steps=80)
     seen = ray.drive("query", "whole")
-    job = seen["state"]["jobs"][-1]
-    assert not seen["imported"]
-    assert (seen["state"]["schema"], job["simulated"]) == (1, True)
+    job = seen["jobs"][-1]
+    assert (seen["schema"], job["simulated"]) == (1, True)
     assert len({gpu["node"] for gpu in job["gpus"]}) == 2
     ray.await_a_cut()
 

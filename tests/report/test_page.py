@@ -49,7 +49,8 @@ def test_in_a_browser_every_picture_loads_and_nothing_overflows(tmp_path, gpus):
         const page = this.contentDocument;
         document.body.innerText = 'SEEN ' + JSON.stringify([
           [...page.images].filter(image => image.naturalWidth > 1000).length,
-          page.documentElement.scrollWidth <= 1000, page.title.startsWith('\\x3cscript')])"></iframe>"""
+          page.documentElement.scrollWidth <= 1000,
+          page.title.startsWith('\\x3cscript')])"></iframe>"""
     )
     flags = (
         *("--headless", "--no-sandbox", "--allow-file-access-from-files", "--dump-dom"),

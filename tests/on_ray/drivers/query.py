@@ -1,4 +1,4 @@
-"""Waits for a named job to make a decision, as a driver that never imports raypower."""
+"""Waits for a named job to make a decision, as a driver that cannot import raypower."""
 
 import json
 import sys
@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import ray
 
+sys.modules["raypower"] = None
 ray.init()
 for _ in range(240):
     with suppress(ValueError):
@@ -14,4 +15,4 @@ for _ in range(240):
         if any(job["name"] == sys.argv[1] and job["step"] for job in state["jobs"]):
             break
     time.sleep(0.5)
-print("RESULT", json.dumps({"state": state, "imported": "raypower" in sys.modules}))
+print("RESULT", json.dumps(state))
