@@ -2,10 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-slow lint bench wheel
 
 install: $(INSTALLED)
 
+# amdsmi gets a folder of its own: without ROCm, it keeps Ray from importing.
 $(INSTALLED): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt --editable .
@@ -16,10 +17,28 @@ demo: $(INSTALLED)
 	$(BIN)/raypower demo $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -m "not slow" $(ARGS)
+
+test-slow: $(INSTALLED)
+	$(BIN)/python -m pytest -m slow $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Builds dist/*.whl, installs it outside the checkout, and runs it there.
+wheel: $(INSTALLED)
+	rm -rf build dist
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
+	set -e; clean=$$(mktemp -d); trap 'rm -rf "$$clean"' EXIT; \
+	$(PYTHON) -m venv "$$clean/venv"; \
+	"$$clean/venv/bin/pip" install --quiet --constraint requirements-dev.txt dist/*.whl; \
+	cd "$$clean"; \
+	venv/bin/raypower simulate --steps 100 --record run.jsonl; \
+	venv/bin/raypower report run.jsonl; \
+	venv/bin/raypower demo

@@ -27,7 +27,7 @@ class DashboardError(Exception):
 
 class _Client(JobSubmissionClient):
     def read_log(self, node_id: str | None, name: str) -> Fields | None:
-        """`ray.util.state.get_log` asks the same route, and needs the head's own port to find it."""
+        """`ray.util.state.get_log` asks the same route, and needs the head's port to find it."""
         query = {"node_id": node_id, "filename": name, "lines": -1}
         response = self._do_request("GET", "/api/v0/logs/file", params=query, timeout=30)
         with suppress(ValueError):

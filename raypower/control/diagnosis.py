@@ -15,8 +15,8 @@ _MOST_STRAGGLERS = 8
 _TRIVIAL, _TRIVIAL_HOST = 0.001, 0.003
 _HOT_C = 85.0
 _SPEED_PER_CLOCK = 0.85
-# The range of the public sweeps, and what a waiting GPU draws of its cap.
-_ELASTICITIES, _WAITING_SHARE = (0.2, 0.8), 0.25
+# The range of the public sweeps, how it grows as a GPU is slowed, and a waiting GPU's draw.
+_ELASTICITIES, _BEND, _WAITING_SHARE = (0.2, 0.8), 1.5, 0.25
 
 WORDS = {
     "power": "is power-limited",
@@ -96,7 +96,9 @@ class _Case:
         slack = float(np.clip(ahead, 0, 0.5).mean())
         # A leader draws less at a lower cap, and loses the wait in which it drew least.
         before = 1 + slack * _WAITING_SHARE
-        power = [(1 + slack) ** (1 - 1 / elasticity) / before - 1 for elasticity in _ELASTICITIES]
+        power = [
+            (1 + slack) ** (1 - 1 / min(e + _BEND * slack, 0.9)) / before - 1 for e in _ELASTICITIES
+        ]
         speed = slack if can_hasten else 0.0
         return {"gpu-red": power, "gpu-realloc": speed, "cpu-slosh": speed}
 

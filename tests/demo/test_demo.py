@@ -59,7 +59,9 @@ def test_gpu_realloc_moves_watts_between_nodes_and_leaves_nothing():
     assert min(by_node_w.values()) < 1180 < 1220 < max(by_node_w.values())
 
 
-@pytest.mark.parametrize("moment", ["raylet", "raypower.keeper"])
+@pytest.mark.parametrize(
+    "moment", ["raylet", pytest.param("raypower.keeper", marks=pytest.mark.slow)]
+)
 def test_ctrl_c_leaves_no_process_and_no_folder(moment):
     def folder_once_running():
         for member in family():

@@ -94,9 +94,8 @@ def test_observe_names_the_slow_rank_of_a_cpu_only_job(ray):
     assert [gpu["cap_w"] for gpu in job["gpus"]] == [None, None]
 
 
-@pytest.mark.slow
-def test_without_control_a_job_trains_on_and_says_why(ray):
-    job = ray.drive("fit", "no-gpu")["jobs"][-1]
+def test_the_readmes_job_with_no_gpu_trains_on_and_says_why(ray):
+    job = ray.drive("readme")["jobs"][-1]
     assert (job["phase"], job["straggler"]) == ("finished", 1)
     assert "has no GPU" in job["warnings"][0]
 

@@ -52,7 +52,6 @@ SCENARIOS = {
     "plain": lambda: build_trainer(workers=2, steps=80),
     "observe": lambda: raypower.attach(trainer(slow_rank_1)),
     "fail": lambda: raypower.attach(trainer(fail_once_capped, max_failures=1), **SIMULATED),
-    "no-gpu": lambda: raypower.attach(trainer(slow_rank_1), mode="gpu-red"),
     "required": lambda: raypower.attach(trainer(slow_rank_1), mode="gpu-red", require_control=True),
 }
 

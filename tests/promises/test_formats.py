@@ -1,0 +1,43 @@
+"""A sample of each stored format, as a release wrote it. Never change one: add the next beside it."""
+
+import json
+import shutil
+from pathlib import Path
+
+from raypower.cluster.saved import SavedFile
+from raypower.keeper.core import Keeper
+from raypower.keeper.journal import JournalFile
+from raypower.report import page
+from raypower.report.record import read_record
+from raypower.report.summary import summarise
+from tests.fakes import FakeHost
+from tests.rig import Rig
+
+HERE = Path(__file__).parent
+
+
+def test_a_journal_of_format_1_is_restored_from(tmp_path):
+    path = Path(shutil.copy(HERE / "journal-1.json", tmp_path))
+    host = FakeHost(["g0", "g1"])
+    for name, entry in json.loads(path.read_text())["entries"].items():
+        host.gpus[name].watts = entry["target"]
+    assert max(host.caps_w()) < 650
+    Keeper(JournalFile(path, "sample"), host, None, lambda worker: False).watch()
+    assert host.caps_w() == [650, 650]
+
+
+def test_saved_budgets_of_format_1_are_kept(tmp_path):
+    shutil.copy(HERE / "coordinator-1.json", tmp_path / "coordinator.json")
+    rig = Rig()
+    rig.store = SavedFile(tmp_path)
+    rig.restart_coordinator()
+    limits_w = {budget["name"]: budget["limit_w"] for budget in rig.state()["budgets"]}
+    assert limits_w == {None: 2400, "r0": 2300, "node-0": None, "node-1": None}
+    assert rig.start(mode="observe").state["mode"] == "gpu-red"
+
+
+def test_a_record_of_format_1_opens_whole():
+    record = read_record(HERE / "record-1.jsonl")
+    assert (record.unread, record.end.outcome, len(record.gpus)) == (0, "finished", 2)
+    assert summarise(record)["changes"]["power"]["change"] < 0
+    assert page.render(record).count("<img") == 4
