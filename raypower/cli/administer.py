@@ -8,7 +8,7 @@ import click
 from raypower import quantities
 from raypower.cli.connection import connected
 from raypower.cli.host import show_restored
-from raypower.cli.options import Quantity, address_option, echo_json, json_option, mistakes
+from raypower.cli.options import Quantity, address_option, echo_json, json_option, mistakes, plain
 
 _wait_option = click.option(
     "--wait",
@@ -49,8 +49,10 @@ def up(
         from raypower.cluster import client
 
         arguments = {"settings": settings, "keep": replace}
-        client.command(line, "up", arguments, start=True, replace=replace)
+        answer = client.command(line, "up", arguments, start=True, replace=replace)
         now = client.await_state(line, client.is_in_force, wait_s)
+    for text in (*answer.get("notes", ()), *(now["coordinator"] or {}).get("warnings", ())):
+        click.echo(plain(f"warning: {text}"), err=True)
     _show(now["budgets"], now["coordinator"], as_json, judge=True)
 
 

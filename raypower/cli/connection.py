@@ -2,6 +2,7 @@
 
 import logging
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from io import StringIO
@@ -45,7 +46,9 @@ def connected(address: str | None) -> Iterator["Line"]:
         except (RuntimeError, ValueError, ImportError, ray.exceptions.RayError) as error:
             raise click.ClickException(f"cannot join the cluster: {_line(error)}") from None
         try:
-            yield DriverLine()
+            # Ray prints the cluster's news to a driver's stdout, which is kept for results.
+            with redirect_stdout(sys.stderr):
+                yield DriverLine()
         except ray.exceptions.RayError as error:
             raise click.ClickException(f"the cluster did not answer: {_line(error)}") from None
         finally:

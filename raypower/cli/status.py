@@ -1,12 +1,14 @@
 """`raypower status`."""
 
+import json
+import sys
 import time
 from contextlib import suppress
 
 import click
 
 from raypower.cli.connection import connected
-from raypower.cli.options import address_option, echo_json, json_option
+from raypower.cli.options import address_option, json_option
 
 _WATCH_PERIOD_S = 2.0
 
@@ -25,12 +27,12 @@ def status(address: str | None, watch: bool, as_json: bool) -> None:
     """
     from raypower.cli import render_state, tables
 
-    console = tables.console()
+    console, stdout = tables.console(), sys.stdout
     with connected(address) as line, suppress(KeyboardInterrupt):
         while True:
             now = line.state()
             if as_json:
-                echo_json(now)
+                click.echo(json.dumps(now), file=stdout)
             else:
                 if watch and console.is_terminal:
                     console.clear()

@@ -35,8 +35,8 @@ def mode(job: str, new_mode: str, address: str | None, as_json: bool) -> None:
     else:
         label = ", on simulated GPUs" if now["simulated"] else ""
         click.echo(f"{plain(now['name'])} ({now['id']}): {now['mode']}, {now['phase']}{label}")
-    if new_mode != "observe" and now["phase"] == "observing":
-        raise click.ClickException(plain("; ".join(now["warnings"])))
+    if new_mode != "observe" and now["phase"] in ("starting", "observing"):
+        raise click.ClickException(plain("; ".join(now["warnings"]) or "it has no control yet"))
 
 
 @click.command()

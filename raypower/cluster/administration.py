@@ -24,6 +24,8 @@ _STIR = 0.01
 _WORTH_W = 10.0
 # A summoned agent that has not answered by then is not waited for.
 _SUMMONS_S = 30.0
+# Seldom enough for the autoscaler to find a node idle in between.
+_VISIT_S, _RETRY_S = 900.0, 30.0
 _NOT_OPTED = "have no raypower job in control, and their nodes are not in cap_others_on"
 
 
@@ -46,7 +48,9 @@ class Administration:
         members: Mapping[str, Enrolment],
         sites: Mapping[str, Site],
         ledger: Ledger,
+        stale_s: float,
     ) -> None:
+        """Nodes that were last heard before `stale_s` are asked again."""
         self.config, self.members, self._sites, self._ledger = config, members, sites, ledger
         self.levels = levels_of(config, members)
         self.plan = Plan()
@@ -59,8 +63,13 @@ class Administration:
         self._opted = {node for node, m in members.items() if caps_others(config, node, m)}
         self._basis: tuple[object, Floats] | None = None
         self._summoned_s: dict[str, float] = {}
+        self._stale_s, self._alive = stale_s, set(members)
+        seen_by: dict[str, list[str]] = {}
         for node, member in members.items():
             ledger.expect(node, member.most_w)
+            for device in member.most_w:
+                seen_by.setdefault(device, []).append(node)
+        self._shared = {device: nodes for device, nodes in seen_by.items() if len(nodes) > 1}
         for level in self.levels:
             if level.limit_w is not None:
                 ledger.open(level.key, Budget(level.limit_w, level.devices, lasting=True))
@@ -87,6 +96,7 @@ class Administration:
             name
             for name, device in site.devices.items()
             if (device.hold.orphan if device.hold else site.key in self._opted and device.range_w)
+            and not any(other.holds_for_cluster(name) for other in self._fellows(site, name))
             and name in self._places
             and (CLUSTER, name) not in site.refused
         ]
@@ -97,13 +107,38 @@ class Administration:
             return True
         if self._ledger.latest(node).regime != self._ledger.regime or self.to_adopt(site):
             return True
+        if site.heard_s < self._stale_s or self._is_outdated(site):
+            return True
         held = ((site.device(seat.device).hold, w) for seat, w in self.wanted_w(site).items())
         return any(hold and abs(hold.high_w - wanted_w) >= 1 for hold, wanted_w in held)
 
     def to_summon(self, live: Sequence[str], now_s: float) -> list[str]:
+        """Idle nodes are visited now and then too, as another writer may have moved their caps."""
+        self._alive, self._stale_s = set(live), max(self._stale_s, now_s - _VISIT_S)
+        short = any(map(self.shortfall_w, self.levels))
+        for site in self._sites.values():
+            if site.refused and now_s - site.refused_s > (_RETRY_S if short else _VISIT_S):
+                site.refused = {
+                    seat: why for seat, why in site.refused.items() if seat[0] != CLUSTER
+                }
         needed = [node for node in live if self.needs_agent(node)]
         self._summoned_s = {node: self._summoned_s.get(node, now_s) for node in needed}
         return needed
+
+    def _fellows(self, site: Site, device: str) -> list[Site]:
+        """The other live Ray nodes that see this GPU of a shared host."""
+        nodes = self._shared.get(device, ())
+        return [
+            self._sites[n] for n in nodes if n != site.key and n in self._alive and n in self._sites
+        ]
+
+    def _is_outdated(self, site: Site) -> bool:
+        """The ledger counts a shared GPU at the higher report, so the older must be renewed."""
+        return any(
+            other.heard_s >= site.heard_s and other.device(name).cap_w != device.cap_w
+            for name, device in site.devices.items()
+            for other in self._fellows(site, name)
+        )
 
     def share_out(self, jobs: Sequence[Job], live: Sequence[str], now_s: float) -> None:
         """Give each job its shares, and the other GPUs their caps."""

@@ -26,7 +26,8 @@ class Arbiter:
     """Answers each heartbeat with a grant. It learns from its callers all that it has not saved."""
 
     def __init__(self, store: Store, least_epoch: int, now_s: float) -> None:
-        self._store, self._began_s = store, now_s
+        self._store = store
+        self._began_s = self._changed_s = self._ticked_s = now_s
         self.trouble: str | None = None
         self.unreadable: str | None = None
         try:
@@ -84,6 +85,7 @@ class Arbiter:
 
     def tick(self, now_s: float) -> list[str]:
         """Called about once a second. Returns the nodes whose agents must be started or woken."""
+        self._ticked_s = now_s
         for job in self._jobs.values():
             job.tend(now_s)
         for old in list(self._learned)[:-_LESSONS_KEPT]:
@@ -123,6 +125,7 @@ class Arbiter:
             self.administration and regime and config.devices == self.administration.config.devices
         )
         self.save(regime=regime, cluster=settings, members=self.saved.members if kept else {})
+        self._changed_s = self._ticked_s + 1e-3
         if regime != self.ledger.regime:
             self.ledger.regime = regime
             for site in self.sites.values():
@@ -135,7 +138,7 @@ class Arbiter:
             before.close()
         if self.saved.regime:
             self.administration = Administration(
-                config, self.saved.members, self.sites, self.ledger
+                config, self.saved.members, self.sites, self.ledger, self._changed_s
             )
 
     def _enrol(self, tree: Administration, live: list[str]) -> Administration:

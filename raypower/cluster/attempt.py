@@ -14,6 +14,7 @@ from raypower.control.values import Floats
 from raypower.keeper.messages import DeviceReport
 
 SILENCE_S = 30.0
+_NO_MARKS_S = 120.0
 _UNLIKE_STEPS = 20
 _PHASE_STEPS = 9
 
@@ -38,13 +39,17 @@ class Attempt:
         # Whether an earlier coordinator had it under control.
         self.inherited = False
         self.ended = False
-        self.began_s = self._heard_s = now_s
+        self.has_steps = False
+        self.began_s = self._heard_s = self._stepped_s = now_s
         self._table = StepTable(crew.world_size)
         self._phases: deque[list[Step]] = deque(maxlen=_PHASE_STEPS)
         self._unlike_steps = 0
 
     def is_live(self, now_s: float) -> bool:
         return not self.ended and now_s - self._heard_s < SILENCE_S
+
+    def lacks_marks(self, now_s: float) -> bool:
+        return self.is_live(now_s) and now_s - self._stepped_s > _NO_MARKS_S
 
     def hear(self, site: Site, crew: Crew, now_s: float) -> list[Sample]:
         """Take one node's news. Returns the steps that it completes."""
@@ -58,6 +63,8 @@ class Attempt:
             if member.problem and not self.problem:
                 self.problem = f"rank {member.rank}: {member.problem}"
             self.ended |= member.ended
+            if member.steps:
+                self.has_steps, self._stepped_s = True, now_s
             for step in member.steps:
                 if parts := self._table.add(member.rank, step):
                     complete.append(parts)

@@ -34,15 +34,20 @@ class Commands:
             if keep and not regime:
                 return {}
             settings = arbiter.saved.cluster
-        config = ClusterConfig(**settings)
-        if not regime and config.state_dir and (kept := saved.read(Path(config.state_dir))).regime:
-            # A new head node, with the old one's volume. Budgets set since the last `up` hold.
-            config = ClusterConfig(**kept.cluster)
+        config, notes = ClusterConfig(**settings), []
+        kept = saved.read(Path(config.state_dir)) if config.state_dir and not regime else None
+        # A new head node, with the old one's volume. Budgets set since the last `up` hold.
+        if kept and kept.regime and (resumed := ClusterConfig(**kept.cluster)) != config:
+            config = resumed
+            notes.append(
+                f"the budgets saved in {config.state_dir} hold, and not the file's; "
+                "run `raypower up` again to replace them"
+            )
         self._check_possible(config)
         arbiter.set_regime(
             regime if keep and regime else secrets.token_hex(8), config, given(config)
         )
-        return {}
+        return {"notes": notes}
 
     def budget(self, level: str, watts: object, wall: bool = False) -> Answer:
         kind, _, name = level.partition(":")
@@ -102,7 +107,9 @@ class Commands:
         if config.mode != "observe" and (gpus := _gpus_of(job)):
             Bounds(config, gpus)
         # A job that was refused control may try again, under a new name.
-        bids = "mode" in settings and config.mode != "observe" and not job.steering
+        verdict = job.attempt.verdict if job.attempt else None
+        is_off = job.config.mode == "observe" or bool(verdict and not verdict.controlled)
+        bids = "mode" in settings and config.mode != "observe" and is_off
         changes = replace(
             job.changes,
             settings=job.changes.settings | {key: getattr(config, key) for key in settings},

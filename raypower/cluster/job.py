@@ -28,7 +28,7 @@ from raypower.control.values import Floats
 from raypower.report.recorder import Recorder
 
 _DRIVER_SILENCE_S = 10.0
-_NO_MARKS_S = 120.0
+_KEEPER_WAIT_S = 3.0
 _DECISIONS_KEPT = 20
 _SAME_CAPS = {"gpu-realloc", "cpu-slosh"}
 
@@ -84,13 +84,16 @@ class Job:
         self, site: Site, heartbeat: Heartbeat, crew: Crew, now_s: float
     ) -> tuple[Orders, dict[Seat, float]]:
         """Returns the crew's orders, and the caps wanted for it."""
-        if crew.attempt in self._past:
+        # A node that was cut off can tell of an attempt that this coordinator never knew.
+        is_old = self.attempt and self.attempt.id != crew.attempt
+        if crew.attempt in self._past or (is_old and any(m.ended for m in crew.members)):
             return Orders(verdict=Verdict(controlled=False)), {}
         attempt = self._attempt_of(crew, now_s)
         samples = attempt.hear(site, crew, now_s)
         self._judge(attempt, site, heartbeat, crew, now_s)
         for sample in samples:
-            if self.steering and not self.is_frozen and (decision := self.steering.observe(sample)):
+            balances = not (self.is_frozen or attempt.problem)
+            if self.steering and balances and (decision := self.steering.observe(sample)):
                 self.settle(decision.reason, now_s)
             tuned_from_w = self.steering.controller.baseline_w if self.steering else None
             self.recorder.see(sample, attempt.recent, tuned_from_w, now_s)
@@ -101,7 +104,10 @@ class Job:
         return attempt.orders(self.changes.turn, self.config.mode != "observe", borrow), wanted_w
 
     def tend(self, now_s: float) -> None:
-        if self.outcome(now_s):
+        # Silence alone ends nothing: the job may well be running, under its budget.
+        if self.driver.outcome or (
+            self.outcome(now_s) and self.steering and self.steering.is_let_go
+        ):
             self.end_attempt(now_s)
         elif self.steering and not self.is_frozen and (why := self.steering.tend(now_s)):
             self.settle(why, now_s)
@@ -117,10 +123,10 @@ class Job:
         bids, self.changes, steering = changes.turn != self.changes.turn, changes, self.steering
         if self.attempt and (bids or self.config.mode != before.mode):
             keeps = steering and {before.mode, self.config.mode} == _SAME_CAPS
-            if self.config.mode == "observe" or not steering:
+            if self.config.mode == "observe" or bids:
                 self._let_go("the mode is now observe", now_s)
                 self.attempt.verdict, self.attempt.inherited = None, False
-            else:
+            elif steering:
                 steering.close()
                 self._steer(self.attempt, steering.controller.tuned_w if keeps else None, now_s)
         elif steering and self.config.budget_w != before.budget_w:
@@ -152,7 +158,7 @@ class Job:
             return "between-attempts"
         if attempt is None or attempt.verdict is None:
             return "starting"
-        if not attempt.verdict.controlled:
+        if not attempt.verdict.controlled or attempt.problem:
             return "observing"
         if self.changes.paused:
             return "paused"
@@ -169,16 +175,15 @@ class Job:
         attempt = self.attempt
         if attempt is None:
             return []
-        warnings = self.steering.advice() if self.steering else []
         if problem := attempt.problem or (attempt.verdict and attempt.verdict.problem):
-            return [f"the job only observes: {problem}"]
-        if (
-            attempt.step is None
-            and attempt.is_live(now_s)
-            and now_s - attempt.began_s > _NO_MARKS_S
-        ):
+            return [
+                f"the job only observes{', within its budget' * bool(self.steering)}: {problem}"
+            ]
+        warnings = self.steering.advice(self.is_frozen) if self.steering else []
+        if attempt.lacks_marks(now_s):
             warnings.append(
-                "no marks have arrived, so nothing is balanced. If training has begun, call "
+                "no marks have arrived for minutes, so nothing is balanced. If it is "
+                "training, call "
                 "raypower.watch(model), or raypower.mark() and raypower.step()"
             )
         warnings += [device.error for device in attempt.devices.values() if device.error]
@@ -210,28 +215,32 @@ class Job:
             return
         if told and told.turn == turn and not attempt.verdict:
             attempt.inherited |= told.controlled
-        if (
-            problem := self._problem(attempt, site, heartbeat, crew)
-        ) or self.config.mode == "observe":
+        problem = self._problem(attempt, site, heartbeat, crew, now_s)
+        if problem or self.config.mode == "observe":
             self._give_up(attempt, problem, now_s)
             return
         if self.steering is None:
             self._steer(attempt, None, now_s)
+        if self.steering and attempt.problem and self.steering.controller.untune():
+            self.settle(f"back to the baseline: {attempt.problem}", now_s)
         if attempt.verdict or not (steering := self.steering):
             return
         fits = not any(map(steering.shortfall_w, steering.budgets))
+        fits &= not (self.config.require_control and steering.under_floor())
         if attempt.inherited or (steering.controller.has_shares and fits):
             attempt.verdict = Verdict(controlled=True, turn=turn)
 
     def _problem(
-        self, attempt: Attempt, site: Site, heartbeat: Heartbeat, crew: Crew
+        self, attempt: Attempt, site: Site, heartbeat: Heartbeat, crew: Crew, now_s: float
     ) -> str | None:
         if self._unknown or self.config.mode == "observe":
             return self._unknown
         if crew.verdict and crew.verdict.turn == self.changes.turn and crew.verdict.problem:
             return crew.verdict.problem
         # Once under control, a job rides out a keeper's absence with its caps as they are.
-        if heartbeat.keeper_error and not (attempt.verdict or attempt.inherited):
+        # A new coordinator and a new agent know only from its steps that a job is under way.
+        is_new = not (attempt.verdict or attempt.inherited or attempt.has_steps)
+        if heartbeat.keeper_error and is_new and now_s - attempt.began_s > _KEEPER_WAIT_S:
             return heartbeat.keeper_error
         owner = attempt.owner(self.changes.turn)
         for member in crew.members:
@@ -242,7 +251,9 @@ class Job:
                 )
             if refusal := site.refused.get((owner, member.device)):
                 return f"rank {member.rank}: {refusal}"
-        return attempt.problem
+        # A budget in force lasts until a worker exits, even if nothing can be measured.
+        is_bounded = self.config.budget_w or self.config.node_budget_w or self.config.max_cap_w
+        return None if is_bounded and (attempt.verdict or attempt.inherited) else attempt.problem
 
     def _steer(self, attempt: Attempt, start_w: Floats | None, now_s: float) -> None:
         owner = attempt.owner(self.changes.turn)

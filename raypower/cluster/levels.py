@@ -57,6 +57,16 @@ def caps_others(config: ClusterConfig, node: str, member: Enrolment) -> bool:
     )
 
 
+def strays(config: ClusterConfig, members: Mapping[str, Enrolment]) -> list[str]:
+    """The names in the config that apply to no node."""
+    groups = {member.group for member in members.values()}
+    nodes = [*config.nodes, *(n for n in config.cap_others_on if n != "all" and n not in groups)]
+    return [
+        *(name for name in config.groups if name not in groups),
+        *(name for name in nodes if not any(is_named(name, *pair) for pair in members.items())),
+    ]
+
+
 def with_limit(
     config: ClusterConfig, members: Mapping[str, Enrolment], level: str, limit: dict[str, Any]
 ) -> ClusterConfig:

@@ -37,7 +37,7 @@ class _Tenant:
 
     @property
     def owner(self) -> str | None:
-        return self.orders.owner if self.orders and not (self.ended or self.problem) else None
+        return self.orders.owner if self.orders and not self.ended else None
 
     def claim(self) -> Claim | None:
         if not (self.owner and self.worker.device):

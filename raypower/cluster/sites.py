@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from raypower.cluster.messages import Heartbeat
-from raypower.control.ledger import Standing
+from raypower.control.ledger import CLUSTER, Standing
 from raypower.keeper.messages import DeviceReport, loan_id
 
 # A node that should beat and has not for this long cannot be counted on to move a cap.
@@ -26,6 +26,7 @@ class Site:
     warnings: list[str] = field(default_factory=list)
     # Why a device was last refused to an owner.
     refused: dict[tuple[str, str], str] = field(default_factory=dict)
+    refused_s: float = 0.0
     cpu_use: float | None = None
     # Whether its last report came after it was asked to list all its GPUs.
     is_listed: bool = False
@@ -43,10 +44,15 @@ class Site:
             if returned:
                 self.devices[loan_id(self.key)] = DeviceReport(cap_w=0.0, range_w=(0.0, 0.0))
             if report.refused:
+                self.refused_s = now_s
                 self.refused = dict(list(self.refused.items())[-256:]) | dict(report.refused)
 
     def device(self, name: str | None) -> DeviceReport:
         return self.devices.get(name or "", _UNKNOWN)
+
+    def holds_for_cluster(self, name: str) -> bool:
+        hold = self.device(name).hold
+        return hold is not None and hold.owner == CLUSTER
 
     def gpu_ids(self) -> list[str]:
         return [n for n, d in self.devices.items() if d.range_w and n != loan_id(self.key)]

@@ -120,7 +120,7 @@ class Steering:
             wanted_w[Seat(self.owner, loan_id(node))] = -self._asked_w(node)
         return wanted_w
 
-    def advice(self) -> list[str]:
+    def advice(self, paused: bool) -> list[str]:
         advice, config = self._advisor.advice(), self.config
         ceiling_w = self.controller.bounds.ceiling_w
         if config.mode != "gpu-red" and np.allclose(self.controller.baseline_w, ceiling_w):
@@ -129,6 +129,14 @@ class Steering:
                 "the leaders, "
                 f"as gpu-red does. To gain speed, set budget_w below {ceiling_w.sum():g}, "
                 "or max_cap_w above the caps found if the GPUs allow it"
+            )
+        if under := self.under_floor():
+            advice.append(
+                f"{under} GPUs are under the job's floor, as the budgets have no room for it"
+            )
+        if paused and self._credit_w:
+            advice.append(
+                "while the job is paused, its CPUs stay limited; `raypower resume` frees them"
             )
         for node, lender in self._lenders.items():
             if refusal := self._sites[node].refused.get((self.owner, loan_id(node))):
@@ -139,6 +147,16 @@ class Steering:
                     f"cpu-slosh frees nothing, as {why}; if that lasts, set mode to gpu-realloc"
                 )
         return list(dict.fromkeys(advice))
+
+    def under_floor(self) -> int:
+        holds = (self._sites[gpu.node].device(gpu.id).hold for gpu in self.gpus)
+        return sum(1 for hold in holds if hold and not hold.lost and hold.high_w < hold.floor_w - 1)
+
+    @property
+    def is_let_go(self) -> bool:
+        """Whether a keeper has seen one of the workers exit."""
+        holds = (self._sites[gpu.node].device(gpu.id).hold for gpu in self.gpus)
+        return any(hold is None or hold.owner != self.owner for hold in holds)
 
     def borrows(self, node: str) -> bool:
         refused = (self.owner, loan_id(node)) in self._sites[node].refused

@@ -9,6 +9,7 @@ from raypower.cluster.arbiter import Arbiter
 from raypower.cluster.attempt import Attempt
 from raypower.cluster.budget_view import Fields, cluster_budgets, job_budgets
 from raypower.cluster.job import Job
+from raypower.cluster.levels import strays
 from raypower.cluster.messages import SIMULATED
 
 SCHEMA = 1
@@ -99,6 +100,9 @@ def describe_gpus(attempt: Attempt) -> list[Fields]:
 
 def _warnings(arbiter: Arbiter) -> list[str]:
     warnings = [arbiter.trouble] if arbiter.trouble else []
+    tree = arbiter.administration
+    if tree and not arbiter.awaited and (names := strays(tree.config, tree.members)):
+        warnings.append(f"the cluster's config names {', '.join(names)}, which no node is or is in")
     for site in arbiter.sites.values():
         if site.regime and not arbiter.administration:
             warnings.append(

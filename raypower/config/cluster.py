@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from raypower.config.base import ConfigError, Count, Devices, Seconds, Settings, Watts
 
+_LEAST_W = 100.0
 _Names = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 
 
@@ -18,6 +19,10 @@ class Allowance(Settings):
     def _check(self) -> None:
         if self.budget_w and self.wall_w:
             raise ConfigError("budget_w and wall_w are two ways to give one limit; keep one")
+        if (limit_w := self.budget_w or self.wall_w) and limit_w < _LEAST_W:
+            raise ConfigError(
+                f"{limit_w:g} W would not run one GPU; for kilowatts, write {limit_w:g} kW"
+            )
 
 
 class ClusterConfig(Allowance):

@@ -47,6 +47,11 @@ class TenantController(Controller):
                 self._policy.resume()
         self.has_shares = True
 
+    def untune(self) -> bool:
+        """Go back to the baseline. Returns whether that is a change."""
+        had_moved, self._has_moved, self._tuned_w = self._has_moved, False, self._baseline.caps_w
+        return had_moved
+
     def pin(self, pinned_w: Mapping[int, float]) -> bool:
         """These GPUs' caps cannot be moved. Returns whether that is news."""
         if pinned_w == self._outside.pinned_w:

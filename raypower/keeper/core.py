@@ -15,7 +15,7 @@ from raypower.keeper.holds import Holds
 from raypower.keeper.journal import Entry, Session, Store
 from raypower.keeper.loan import Loan
 from raypower.keeper.messages import Claim, DeviceReport, Hold, Report, Request, loan_id
-from raypower.keeper.process import Peer, Process
+from raypower.keeper.process import Peer, Process, is_inhabited
 from raypower.keeper.rules import Rules
 from raypower.keeper.sensors import Sensors
 
@@ -155,7 +155,7 @@ class Keeper:
         if (owner == CLUSTER) != (claim.worker is None) or not (claim.worker or regime):
             raise DeviceError(f"{name} can be held only for a worker or an administrator's budget")
         if before:
-            _check_passes_on(name, before, peer, regime)
+            _check_passes_on(name, before, self._session(before.session), peer, regime)
         worker = claim.worker and peer.find(claim.worker)
         if claim.worker and not worker:
             raise DeviceError(
@@ -166,15 +166,9 @@ class Keeper:
         device = self._host.open(name)
         is_new = before is None or before.lost
         found_w = device.cap_w() if before is None or is_new else before.found
-        floor_w, ceiling_w = self._rules.bounds_w(
-            claim, device, found_w, [process.pid for process in workers if process]
-        )
-        terms: dict[str, Any] = {
-            "session": session,
-            "owner": owner,
-            "floor": floor_w,
-            "ceiling": ceiling_w,
-        }
+        pids = [process.pid for process in workers if process]
+        terms: dict[str, Any] = {"session": session, "owner": owner}
+        terms |= self._rules.bounds_w(claim, device, found_w, pids)
         if before and not is_new:
             self._holds.commit({name: replace(before, worker=worker, **terms)})
             return
@@ -205,8 +199,9 @@ class Keeper:
             if entry.ended or (entry.owner == CLUSTER and not for_good):
                 continue
             if lasts and not for_good:
-                entry = entry.aimed_at(min(entry.target, entry.found))
-                changes[name] = replace(entry, owner=CLUSTER, worker=None, ceiling=entry.found)
+                entry = entry.aimed_at(min(entry.target, entry.own_ceiling))
+                bounds = {"floor": entry.own_floor, "ceiling": entry.own_ceiling}
+                changes[name] = replace(entry, owner=CLUSTER, worker=None, **bounds)
             else:
                 changes[name] = replace(entry.aimed_at(entry.found), ended=True)
         if changes:
@@ -289,13 +284,17 @@ def _may_restore(peer: Peer, entry: Entry) -> bool:
     return peer.is_administrator or inherited or _is_peers(peer, entry.session)
 
 
-def _check_passes_on(name: str, entry: Entry, peer: Peer, regime: str | None) -> None:
-    """Only a device that no job has can pass on, and only to one under a budget too."""
+def _check_passes_on(
+    name: str, entry: Entry, holder: Session, peer: Peer, regime: str | None
+) -> None:
+    """Only a device with no job passes on: under the same budgets, or from a pod that is gone."""
     if entry.ended:
         raise DeviceError(f"{name} is not yet restored from its last job")
     if entry.owner != CLUSTER:
         raise DeviceError(f"{name} is shared with another job, for which it is held")
-    if not (regime and entry.session.startswith(f"{peer.uid}/")):
+    uid, namespace, _ = entry.session.split("/", 2)
+    is_heir = regime == holder.regime or namespace == peer.namespace or not is_inhabited(namespace)
+    if not (regime and uid == str(peer.uid) and is_heir):
         raise DeviceError(
             f"{name} is held under an administrator's budget; "
             "run `raypower up` on this cluster, or `raypower restore --force` on the node"

@@ -51,6 +51,12 @@ def own_folders() -> list[Path]:
     return [private(path.parent.name) for path in sorted(state_root().glob(f"*/{JOURNAL}"))]
 
 
+def other_roots() -> list[Path]:
+    """The default state folders of other users, whose journals this one has no reason to trust."""
+    roots = Path(tempfile.gettempdir()).glob("raypower-[0-9]*")
+    return sorted(root for root in roots if root.lstat().st_uid != os.getuid())
+
+
 def private(name: str) -> Path:
     """A folder under the state root, created if it is missing, and closed to other users."""
     check_private(state_root())

@@ -31,6 +31,9 @@ class Entry(Struct, kw_only=True, frozen=True):
     found: float
     floor: float
     ceiling: float
+    # What its floor and ceiling are with no job on it.
+    own_floor: float = 0.0
+    own_ceiling: float = 0.0
     target: float
     earlier: tuple[float, ...] = ()
     ended: bool = False

@@ -102,6 +102,10 @@ def sees_host_pids() -> bool:
     return _namespace("self") == _FIRST_PID_NAMESPACE
 
 
+def is_inhabited(namespace: str) -> bool:
+    return any(_namespace(pid) == namespace for pid in psutil.pids())
+
+
 def boot_id() -> str:
     with suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()

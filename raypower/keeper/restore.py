@@ -24,7 +24,10 @@ def places(service_folder: Path | None = None) -> list[tuple[Path, Path]]:
 
 def restore_node(force: bool, service_folder: Path | None = None) -> dict[str, Any]:
     """Returns `host`, `devices`, `warnings`, and the `errors` that kept work from being done."""
-    devices, errors, warnings = [], [], []
+    devices, errors = [], []
+    warnings = [
+        f"{root} is another user's; run this as that user too" for root in folders.other_roots()
+    ]
     try:
         found = places(service_folder)
     except OSError as error:
@@ -35,7 +38,8 @@ def restore_node(force: bool, service_folder: Path | None = None) -> dict[str, A
         except (KeeperError, JournalError, OSError) as error:
             errors.append(str(error))
             continue
-        warnings += report.warnings
+        # Such as of a damaged journal, whose caps may still be out.
+        errors += report.warnings
         devices += [
             {"id": name, "done": done, "outcome": how} for name, done, how in report.restored
         ]

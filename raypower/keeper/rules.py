@@ -23,8 +23,8 @@ class Rules:
 
     def bounds_w(
         self, claim: Claim, device: Device, found_w: float, workers: Collection[int]
-    ) -> tuple[float, float]:
-        """The floor and the ceiling. `workers` are the pids of the claim's job."""
+    ) -> dict[str, float]:
+        """The floors and ceilings of a journal entry. `workers` are the pids of the claim's job."""
         name = claim.seat.device
         if self.devices is not None and name not in self.devices:
             raise DeviceError(f"{name} is not among the devices that this host's keeper may cap")
@@ -36,16 +36,18 @@ class Rules:
         if highest_w - lowest_w < _LEAST_RANGE_W:
             raise DeviceError(f"{name} takes caps only from {lowest_w:g} to {highest_w:g} W")
         allowed_w = self.max_cap_w or (highest_w if self.above_found else found_w)
-        floor_w = max(lowest_w, self.min_cap_w or 0.0, claim.min_cap_w or 0.0)
-        ceiling_w = min(
-            highest_w, allowed_w, claim.max_cap_w or found_w, device.enforced_w() or highest_w
-        )
+        lowest_w = max(lowest_w, self.min_cap_w or 0.0)
+        highest_w = min(highest_w, allowed_w, device.enforced_w() or highest_w)
+        floor_w = max(lowest_w, claim.min_cap_w or 0.0)
+        ceiling_w = min(highest_w, claim.max_cap_w or found_w)
         if floor_w > ceiling_w:
             raise DeviceError(
                 f"the job's and the keeper's min_cap_w and max_cap_w leave {name} no cap: "
                 f"its floor would be {floor_w:g} W and its ceiling {ceiling_w:g} W"
             )
-        return floor_w, ceiling_w
+        own_ceiling_w = min(highest_w, found_w)
+        own = {"own_floor": min(lowest_w, own_ceiling_w), "own_ceiling": own_ceiling_w}
+        return {"floor": floor_w, "ceiling": ceiling_w, **own}
 
 
 def _check_alone(name: str, users: set[int], workers: set[int]) -> None:

@@ -24,6 +24,7 @@ _START, _PASS_START, _FORWARD_END = 0, -2, -3
 _MOST_MANUAL_MARKS = 15
 _OUTPUTS_HOOKED = 4
 _SEARCHES = 3
+_IDLE_STEPS = 25
 
 
 class _Tag(NamedTuple):
@@ -59,7 +60,7 @@ class Probe:
         self._model: Callable[[], nn.Module | None] = lambda: None
         # Whether each optimizer, by its id, trains the model.
         self._optimizers: dict[int, bool] = {}
-        self._searches = 0
+        self._searches = self._idle_steps = 0
         self._slots: tuple[int, ...] = ()
         self._has_gradients = False
         self._passes = Passes()
@@ -155,6 +156,9 @@ class Probe:
             if self._manual_marks:
                 self._end_marked_step()
             return
+        self._idle_steps += 1
+        if self._idle_steps == _IDLE_STEPS and not self._is_chosen:  # Another model has its turn.
+            self._unwatch()
         if id(optimizer) not in self._optimizers or self._model() is None:
             self._meet(optimizer)
         if self._optimizers.get(id(optimizer)) and self._passes.is_open:
@@ -178,8 +182,12 @@ class Probe:
             )
 
     def _on_forward(self, *_: object) -> None:
-        if self._in_backward:  # Activation checkpointing runs it again.
-            return
+        if self._in_backward:
+            if torch._C._current_graph_task_id() != -1:  # Activation checkpointing runs it again.
+                return
+            # The last backward pass raised, and the loop went on.
+            self._in_backward = False
+            self._passes.pause()
         self._in_forward = torch.is_grad_enabled()
         if not self._in_forward:
             self._passes.pause()
@@ -228,6 +236,7 @@ class Probe:
     def _close(self, passes: int | None) -> None:
         """`passes` is None for a step that is not to be taken for a usual one."""
         began_s, self._began_s, self._in_backward = self._began_s, time.monotonic(), False
+        self._idle_steps = 0
         tag = passes and _Tag(self._passes.number, began_s, passes, self._slots)
         for known, times_s in self._clock.close(tag):
             marks_s = tuple(times_s.get(slot, math.nan) for slot in known.slots)

@@ -5,6 +5,7 @@ import pytest
 from raypower import ConfigError
 from raypower.cluster.saved import SavedFile
 from raypower.keeper.messages import Request
+from raypower.keeper.rules import Rules
 from tests.rig import Rig
 
 FAST = {"mode": "gpu-realloc"}
@@ -125,7 +126,7 @@ def test_ending_a_budget_says_by_how_much_it_will_be_exceeded_and_needs_force():
         rig.do.restore(force=False)
     assert "raises its caps by 300 W" in rig.hosts[0].ask(Request(restore=True)).error
     rig.hosts[0].ask(Request(restore=True, force=True))
-    rig.nodes[0].summon()
+    rig.now_s += 900
     rig.beat(12)
     assert rig.caps_w() == [650] * 2 + [450] * 6
 
@@ -152,3 +153,52 @@ def test_damaged_saved_budgets_are_named_and_kept(tmp_path):
     rig.restart_coordinator()
     assert "cannot read the saved budgets" in rig.state()["coordinator"]["warnings"][0]
     assert (tmp_path / "coordinator.json").read_text() == '{"regime": '
+
+
+def test_an_idle_gpu_keeps_the_keepers_limits_and_not_its_last_jobs():
+    rig = Rig()
+    for host in rig.hosts:
+        host.rules = Rules(max_cap_w=500)
+        host.restart_keeper()
+    rig.do.up({"budget_w": 2400, "cap_others_on": "all"})
+    rig.start(**FAST, min_cap_w=450).end()
+    rig.beat(10)
+    assert rig.caps_w() == [500] * 4
+    rig.do.budget("cluster", 1200)
+    rig.beat(10)
+    assert rig.caps_w() == [300] * 4
+
+
+def test_two_ray_nodes_on_one_host_count_its_gpus_once():
+    rig = Rig()
+    rig.hosts[1] = rig.hosts[0]
+    rig.do.up({"budget_w": 1300, "cap_others_on": "all"})
+    rig.beat(40)
+    assert not any(node.is_needed for node in rig.nodes)
+    job = rig.start(gpus=[0, 1], **FAST, budget_w=1000)
+    rig.beat(6)
+    assert (job.verdict.controlled, level(rig)["gpus"]) == (True, 2)
+
+
+def test_a_gpu_that_could_not_be_adopted_is_tried_again():
+    rig = Rig()
+    rig.hosts[0].gpus["g0"].broken = True
+    rig.do.up({"budget_w": 1200, "cap_others_on": "all"})
+    rig.beat(12)
+    rig.hosts[0].gpus["g0"].broken = False
+    rig.beat(80)
+    assert rig.caps_w() == [300] * 4
+
+
+def test_a_job_is_told_when_the_budgets_leave_it_under_its_floor():
+    rig = up(budget_w=2400)
+    job = rig.start(**FAST, min_cap_w=600, require_control=True)
+    assert job.verdict is None
+    assert "GPUs are under the job's floor" in job.state["warnings"][0]
+
+
+def test_a_name_that_matches_no_node_and_watts_meant_as_kilowatts_are_pointed_out():
+    rig = up(nodes={"hots0": {"budget_w": 900}})
+    assert "names hots0, which no node" in rig.state()["coordinator"]["warnings"][0]
+    with pytest.raises(ConfigError, match=r"for kilowatts, write 5\.6 kW"):
+        rig.do.up({"budget_w": 5.6})

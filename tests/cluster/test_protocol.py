@@ -92,6 +92,47 @@ def test_a_workers_problem_gives_every_cap_back_and_says_why(rig):
     assert job.state["warnings"] == ["the job only observes: rank 3: the probe failed"]
 
 
+def test_a_budget_in_force_outlasts_the_probe(rig):
+    job = rig.start(**FAST)
+    rig.train(20)
+    job.post(3, problem="the probe failed")
+    rig.train(3)
+    assert (rig.caps_w(), max(rig.totals_w)) == ([550] * 4, 2200)
+    assert "within its budget: rank 3" in job.state["warnings"][0]
+
+
+def test_a_budget_outlasts_a_long_silence_of_everyone(rig):
+    job = rig.start(**FAST)
+    rig.now_s += 100
+    rig.arbiter.tick(rig.now_s)
+    rig.train(20)
+    assert (job.state["phase"], max(rig.totals_w) <= 2200) == ("balancing", True)
+
+
+def test_a_late_word_from_an_old_attempt_does_not_end_the_new_one():
+    rig = Rig(nodes=3)
+    job = rig.start(**FAST)
+    rig.frozen.add(0)
+    job.end()
+    job.gpus = [2, 3, 4, 5]
+    job.begin()
+    rig.restart_coordinator()
+    rig.train(3)
+    rig.frozen.clear()
+    rig.train(10)
+    assert (job.state["phase"], sum(rig.caps_w()[2:]) <= 2200) == ("balancing", True)
+
+
+def test_a_change_of_mode_while_a_new_coordinator_catches_up_breaks_no_budget(rig):
+    job = rig.start(**FAST)
+    rig.restart_coordinator()
+    job.announce()
+    rig.nodes[0].beat(rig.now_s + 0.1)
+    rig.do.mode("j", "gpu-red")
+    rig.train(20)
+    assert (job.state["mode"], max(rig.totals_w) <= 2200) == ("gpu-red", True)
+
+
 def test_a_budget_under_the_devices_floors_is_refused_before_any_write(rig):
     job = rig.start(mode="gpu-realloc", budget_w=700)
     assert job.verdict.problem.startswith("budget_w=700 is below the 800 W")

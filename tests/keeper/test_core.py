@@ -122,6 +122,18 @@ def test_under_an_administrators_budget_a_cap_outlasts_its_job(host):
     assert host.caps_w() == [650, 650]
 
 
+@pytest.mark.parametrize(("pod_lives", "refusals"), [(True, 1), (False, 0)])
+def test_another_clusters_idle_gpu_passes_on_only_once_its_pod_is_gone(
+    host, monkeypatch, pod_lives, refusals
+):
+    monkeypatch.setattr("raypower.keeper.core.is_inhabited", lambda _: pod_lives)
+    claim(host, "a")
+    grant(host, 1, regime="ours", a=500)
+    host.ask(Request(release=[Seat("job", "a")]))
+    grant(host, 1, regime="theirs", who=(1000, "other"))
+    assert len(claim(host, "a", owner="next", who=(1000, "other")).refused) == refusals
+
+
 def test_a_failed_restore_is_retried_and_blocks_no_other_device(host):
     claim(host, "a", "b")
     grant(host, 1, a=500, b=500)

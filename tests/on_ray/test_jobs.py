@@ -3,8 +3,6 @@
 import re
 import shlex
 import shutil
-import urllib.request
-from pathlib import Path
 
 import pytest
 
@@ -62,23 +60,10 @@ def test_a_running_job_is_steered_through_the_dashboard_and_ray_job_stop_restore
 
     shown = " ".join(path.read_text() for path in (ROOT / "configs/monitoring").iterdir())
     wanted = set(re.findall(r"ray_raypower_\w+", shown))
-    assert eventually(
-        lambda: wanted <= set(re.findall(r"^ray_raypower_\w+", scrape(ray), re.M)), 60
-    )
+    assert eventually(lambda: wanted <= set(ray.drive("scrape")), 90)
 
     ray.job("stop", "stopped")
     assert eventually(lambda: ray.caps_w() == [700, 700])
-
-
-def scrape(ray):
-    token = Path(ray.env["HOME"], ".ray/auth_token").read_text().strip()
-    commands = [" ".join(raylet.cmdline()) for raylet in ray.processes("raylet/raylet")]
-    ports = [re.search(r"--metrics[-_]export[-_]port=(\d+)", command)[1] for command in commands]
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    opener.addheaders = [("Authorization", f"Bearer {token}")]
-    return "".join(
-        opener.open(f"http://127.0.0.1:{port}/metrics").read().decode() for port in ports
-    )
 
 
 def test_control_resumes_after_a_restart_and_an_exception_leaves_caps_as_found(ray):

@@ -1,4 +1,4 @@
-"""A sample of each stored format, as a release wrote it. Never change one: add the next beside it."""
+"""A sample of each stored format, as a release wrote it. Never change one: add the next."""
 
 import json
 import shutil

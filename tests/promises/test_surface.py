@@ -1,4 +1,4 @@
-"""What a release offered stays. After adding to it, write the new list with `python` on this file."""
+"""What a release offered stays. After adding to it, run `python -m tests.promises.test_surface`."""
 
 import inspect
 from pathlib import Path

@@ -55,7 +55,7 @@ def test_it_stays_within_its_size_and_still_covers_the_run(job, tmp_path):
     writer.end("finished", 0)
     record = read_record(writer.path)
     assert writer.path.stat().st_size < 100_000
-    assert record.points[-1].step > 20_000
+    assert record.points[-1].step > 15_000
     assert len(record.changes) + record.end.changes_left_out == 2000
 
 

@@ -123,6 +123,29 @@ def test_under_compile_it_adds_no_graph_and_changes_no_result(how):
     assert not any(map(math.isnan, steps[-1].marks_s))
 
 
+def test_it_goes_on_after_a_backward_pass_that_raised():
+    model = network()
+
+    def fail_once(step):
+        if step == 4:
+            inputs = torch.ones(2, 4, requires_grad=True)
+            inputs.register_hook(lambda _: 1 / 0)
+            with pytest.raises(ZeroDivisionError):
+                model(inputs).sum().backward()
+
+    with probed() as (steps, probe):
+        probe.watch(model)
+        train(model, 9, between=fail_once)
+    assert numbers(steps) == [2, 3, 4, 5, 7, 8, 9]
+
+
+def test_it_moves_on_to_the_next_model_that_is_trained():
+    with probed() as (steps, _):
+        train(first := DistributedDataParallel(network()), 4)
+        train(DistributedDataParallel(network()), 35)
+    assert (len(steps) > 10, len(first._forward_pre_hooks)) == (True, 0)
+
+
 def test_a_model_that_it_cannot_find_is_reported_and_watch_mends_that():
     problems = []
     with probed(problems.append):
