@@ -51,7 +51,7 @@ def _points(lines: list[str]) -> list[list[float]]:
     points = []
     for number, line in enumerate(lines[start + 1 :], start + 2):
         cells = _cells(line, delimiter)
-        if not any(cells) or cells[0].startswith("#") or cells == _cells(lines[start], delimiter):
+        if not any(cells) or _is_comment(line) or cells == _cells(lines[start], delimiter):
             continue
         if any(cells[len(_cells(lines[start], delimiter)) :]):
             raise ValueError(f"line {number} has more cells than the header; remove stray commas")
@@ -64,12 +64,17 @@ def _header(lines: list[str]) -> tuple[int, str, dict[str, int]]:
     for index, line in enumerate(lines):
         for delimiter in _DELIMITERS:
             meanings = [_meaning(cell) for cell in _cells(line, delimiter)]
-            if set(meanings) >= set(_WORDS) and not line.lstrip().startswith("#"):
+            if set(meanings) >= set(_WORDS) and not _is_comment(line):
                 for key in _WORDS:
                     if meanings.count(key) > 1:
                         raise ValueError(f"line {index + 1} has two columns for {key}; keep one")
                 return index, delimiter, {key: meanings.index(key) for key in _WORDS}
     raise ValueError("no line is a header with the columns cap_w, throughput and draw_w")
+
+
+def _is_comment(line: str) -> bool:
+    """A spreadsheet's errors, such as #DIV/0! and #N/A, begin the same way."""
+    return bool(re.match(r"\s*#(?![A-Z/0]+[!?]|N/A)", line))
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
