@@ -56,6 +56,5 @@ def drive():
 if sys.argv[1:]:
     drive()
 else:
-    # With None, Ray counts the GPUs itself.
-    with local_cluster(nodes=[{"num_gpus": None}], cpus_per_node=2) as cluster:
+    with local_cluster(nodes=[{"num_gpus": 2}], cpus_per_node=2) as cluster:
         subprocess.run([sys.executable, __file__, "drive"], env=cluster.env, check=True)
