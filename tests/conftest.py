@@ -1,3 +1,4 @@
+import os
 import signal
 import tempfile
 from pathlib import Path
@@ -7,6 +8,9 @@ from hypothesis import settings
 
 from tests import stand_ins
 from tests.service import Service
+
+# Importing torch's compiler would leave this folder in /tmp.
+os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(__file__).parents[1] / ".pytest_cache/inductor")
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
