@@ -26,8 +26,11 @@ _LEAST_STEPS = 2
 _UNSURE = 0.1
 # With the slowdown's standard error above this, only a baseline can tell which way to move.
 _BLIND = 0.03
+# A cut under this, in ln(cap), is shallow.
 _SHALLOW = 0.04
+# Divided by the steps since a move: the slowdown that its thermal drift may still explain.
 _DRIFT = 0.03
+# How long a move that does not land is waited for.
 _PATIENCE_STEPS, _PATIENCE_S = 30, 12.0
 # Baseline blocks: their aim for the slowdown's standard error, their length, and their spacing.
 _BLOCK_ERROR, _BLOCK_STEPS = 0.0012, (4, 60)

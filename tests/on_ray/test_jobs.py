@@ -79,12 +79,14 @@ def test_observe_names_the_slow_rank_of_a_cpu_only_job(ray):
     assert [gpu["cap_w"] for gpu in job["gpus"]] == [None, None]
 
 
+@pytest.mark.slow
 def test_the_readmes_job_with_no_gpu_trains_on_and_says_why(ray):
     job = ray.drive("readme")["jobs"][-1]
     assert (job["phase"], job["straggler"]) == ("finished", 1)
     assert "has no GPU" in job["warnings"][0]
 
 
+@pytest.mark.slow
 def test_require_control_fails_before_the_first_step(ray):
     result = ray.drive("fit", "required")
     assert "require_control is set" in result["error"]
