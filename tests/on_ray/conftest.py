@@ -18,6 +18,9 @@ ROOT = Path(__file__).parents[2]
 class Ray:
     def __init__(self, cluster):
         self.cluster, self.env = cluster, cluster.env
+        [self._host] = [
+            p for p in psutil.Process().children() if "raypower.demo.host" in p.cmdline()
+        ]
 
     def run(self, *command, check=True):
         done = subprocess.run(
@@ -60,9 +63,8 @@ class Ray:
 
     def processes(self, word):
         """This cluster's own processes whose command line has the word, oldest first."""
-        [host] = [p for p in psutil.Process().children() if "raypower.demo.host" in p.cmdline()]
         found = []
-        for process in host.children(recursive=True):
+        for process in self._host.children(recursive=True):
             with suppress(psutil.Error):
                 if word in " ".join(process.cmdline()[:3]):
                     found.append(process)
