@@ -24,6 +24,7 @@ UNPRIVILEGED = (
 def test_an_unprivileged_job_is_balanced_and_restored(nvidia):
     gpus, service = nvidia
     driver = Path(__file__).parent / "drivers/on_nvml.py"
+    del service.env["TORCHINDUCTOR_CACHE_DIR"]
     with service.run("--group", 4242):
         done = subprocess.run(
             [*UNPRIVILEGED, sys.executable, driver],
