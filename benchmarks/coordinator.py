@@ -85,7 +85,7 @@ def start(nodes: int):
         def pid(self) -> int:
             return psutil.Process().pid
 
-    return ray.remote(Replayed).remote()
+    return ray.remote(Replayed).options(enable_task_events=False).remote()
 
 
 def replay(nodes: int) -> list[str]:

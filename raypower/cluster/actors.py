@@ -33,6 +33,8 @@ def get_or_start(
             get_if_exists=True,
             lifetime="detached",
             max_restarts=max_restarts,
+            # Ray would record every heartbeat as a task, at a cost to this actor and the head.
+            enable_task_events=False,
             **placed_on(node_id),
         )
         .remote(*arguments)

@@ -43,7 +43,7 @@ class Attempt:
         self.began_s = self._heard_s = self._stepped_s = now_s
         self._table = StepTable(crew.world_size)
         self._phases: deque[list[Step]] = deque(maxlen=_PHASE_STEPS)
-        self._unlike_steps = 0
+        self._unlike_steps = self._awaited = 0
 
     def is_live(self, now_s: float) -> bool:
         return not self.ended and now_s - self._heard_s < SILENCE_S
@@ -83,6 +83,12 @@ class Attempt:
         """None until every rank's device is held for this owner."""
         if len(self.ranks) < self.world_size:
             return None
+        # Every heartbeat asks. Going on from the last rank awaited keeps that linear.
+        for _ in range(self.world_size):
+            hold = self.devices[self._awaited].hold
+            if not (hold and hold.owner == owner):
+                return None
+            self._awaited = (self._awaited + 1) % self.world_size
         gpus = []
         for index in range(self.world_size):
             (site, name), hold = self.ranks[index], self.devices[index].hold
@@ -110,8 +116,9 @@ class Attempt:
         steps = list(self._phases)[-max(1, 8192 // self.world_size) :]
         if not steps:
             return None
-        phases_s = np.array([[part.phases_s for part in parts] for parts in steps], dtype=float)
-        return np.asarray(np.median(phases_s, axis=0))
+        flat = [phase_s for parts in steps for part in parts for phase_s in part.phases_s]
+        phases_s = np.array(flat, dtype=float).reshape(len(steps), self.world_size, -1)
+        return np.asarray(phases_s[0] if len(steps) == 1 else np.median(phases_s, axis=0))
 
     def _sample(self, parts: list[Step]) -> Sample:
         self.step = parts[0].number

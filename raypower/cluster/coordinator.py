@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 _IDLE_EXIT_S = 300.0
 _TICK_S = 0.5
 # The share of its time that it gives to each of its chores, however large the cluster.
-_CHORE_SHARE = 0.04
+_CHORE_SHARE = 0.025
 _VERBS = ("up", "budget", "mode", "pause", "resume", "restore")
 
 
@@ -50,8 +50,9 @@ class Coordinator:
         self._gauges = ClusterGauges()
         self._state_path: Path | None = None
         self._summoned_s: dict[str, float] = {}
-        # What is imported lives for good, and would only slow each collection.
+        # What is imported lives for good, and heartbeats make many objects but no cycles.
         gc.freeze()
+        gc.set_threshold(100_000, 10, 10)
         threading.Thread(target=self._do_chores, daemon=True).start()
 
     def state(self) -> dict[str, Any]:

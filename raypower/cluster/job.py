@@ -225,9 +225,11 @@ class Job:
             self.settle(f"back to the baseline: {attempt.problem}", now_s)
         if attempt.verdict or not (steering := self.steering):
             return
-        fits = not any(map(steering.shortfall_w, steering.budgets))
-        fits &= not (self.config.require_control and steering.under_floor())
-        if attempt.inherited or (steering.controller.has_shares and fits):
+        fits = steering.controller.has_shares and not any(
+            map(steering.shortfall_w, steering.budgets)
+        )
+        fits = fits and not (self.config.require_control and steering.under_floor())
+        if attempt.inherited or fits:
             attempt.verdict = Verdict(controlled=True, turn=turn)
 
     def _problem(

@@ -1,5 +1,7 @@
 """Joins the ranks' steps, which arrive at different times, into samples."""
 
+import itertools
+
 import numpy as np
 
 from raypower.cluster.messages import Step
@@ -39,4 +41,5 @@ def marks_of(parts: list[Step]) -> Floats:
     """`[rank, mark]`. With different numbers of marks the ranks ran different work: no marks."""
     if len({len(part.marks_s) for part in parts}) > 1:
         return np.empty((len(parts), 0))
-    return np.array([part.marks_s for part in parts], dtype=float)
+    marks_s = itertools.chain.from_iterable(part.marks_s for part in parts)
+    return np.fromiter(marks_s, float).reshape(len(parts), len(parts[0].marks_s))

@@ -182,8 +182,8 @@ class Ledger:
             if seat.device not in node.standings:
                 continue
             line = self._lines[seat.device]
-            cap_w = min(wish_w, line.most_w())
             high_w, rest_w = line.by_node[name]
+            cap_w = wish_w if wish_w <= high_w else min(wish_w, line.most_w())
             if cap_w > high_w:
                 line.by_node[name] = (cap_w, rest_w)
                 line.recount()
