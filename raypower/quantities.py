@@ -12,7 +12,9 @@ _TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 
 def watts(value: object) -> float:
     """From `5600`, `5600W` or `5.6 kW`."""
-    return _scaled(value, _WATTS, "watts, such as 5600, 5600W or 5.6 kW")
+    # Only in capitals, as NVML counts in mW.
+    units = {"mw": 1e6} if str(value).rstrip().endswith("MW") else _WATTS
+    return _scaled(value, units, "watts, such as 5600, 5600W or 5.6 kW")
 
 
 def seconds(value: object) -> float:
@@ -52,6 +54,8 @@ def _scaled(value: object, units: dict[str, float], wanted: str) -> float:
         amount = float(value)
     elif not isinstance(value, str):
         raise ValueError(f"should be {wanted}")
+    elif re.match(r"\s*0,\d", value):
+        raise ValueError(f"has a decimal comma; write {value.replace(',', '.')}")
     elif re.search(r"\d,\d", value):
         raise ValueError(
             "has a comma, which could mark thousands or decimals; "

@@ -60,6 +60,15 @@ def test_numpy_scalars_from_a_search_space_are_accepted():
         ("budget_w: 5,600", "budget_w='5,600' has a comma, which could mark thousands or decimals"),
         ("mode: observe\n\nmode: gpu-red", "mode is set on lines 1 and 3; keep one"),
         ("Max-Slowdown: 1%", "unknown setting 'Max-Slowdown' (did you mean 'max_slowdown'?)"),
+        ("{budget_w:900}", "line 1: 'budget_w:900' should be `key: value`, with a space after"),
+        ("{budget_w: 30,000}", "line 1: '000' has no key"),
+        (
+            "budget_w: 5.600",
+            "budget_w='5.600' is too little for any GPU or node; for kilowatts, write 5.6 kW",
+        ),
+        ("budget_w: 5600 mW", "budget_w='5600 mW' should be watts"),
+        ("max_slowdown: 0,5%", "max_slowdown='0,5%' has a decimal comma; write 0.5%"),
+        ("mode: observe\n---\nmode: gpu-red", "it has several documents"),
         ("name: " + "[" * 5000, "it is nested more than 8 deep"),
         ("name: &a [*a]", "its aliases make it too large or too deep"),
         pytest.param("#" * 300_000, "a config may have 256 KiB", id="large"),
@@ -80,6 +89,7 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, text, cause):
     [
         b"\xef\xbb\xbfmode: GPU-Red\r\nbudget_w: 5600W  # all\r\nmax_slowdown: 0.5%\r\nname:\r\n",
         b"---\nmode: gpu_red\nbudget_w: 5.6 kW\nmax_slowdown: '0.5 %'\nmin_cap_w: ''\n",
+        b"<<: {mode: gpu-red, budget_w: 900}\t\nbudget_w: 0.0056 MW\t# all\nmax_cap_w: None\n---\n",
         "mode: gpu-red\nbudget_w: 05600\nmax_slowdown: 5e-3\nprove: No\n".encode("utf-16"),
     ],
 )
@@ -95,6 +105,12 @@ def test_a_clusters_config_names_the_level_that_is_wrong():
         ConfigError, match=r"groups\.a: unknown setting 'wall' \(did you mean 'wall_w'"
     ):
         ClusterConfig(groups={"a": {"wall": 1}})
+
+
+def test_a_clusters_names_can_be_one_line_and_its_overhead_is_not_in_kilowatts():
+    assert ClusterConfig(cap_others_on="rack-a, All").cap_others_on == ["rack-a", "all"]
+    with pytest.raises(ConfigError, match=r"node_overhead_w=2\.6 .* write 2\.6 kW"):
+        ClusterConfig(node_overhead_w=2.6)
 
 
 def test_a_file_of_comments_gives_the_defaults(tmp_path):

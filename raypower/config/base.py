@@ -10,6 +10,19 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from raypower import quantities
 from raypower.config import yaml_file
 
+# No GPU takes a lower cap.
+_LEAST_LIMIT_W = 40.0
+
+
+def _limit_w(value: object) -> float | None:
+    if value is None or quantities.choice(value) == "none":
+        return None
+    if 0 < (limit_w := quantities.watts(value)) < _LEAST_LIMIT_W:
+        raise ValueError(f"is too little for any GPU or node; for kilowatts, write {limit_w:g} kW")
+    return limit_w
+
+
+Limit = Annotated[Annotated[float, Field(gt=0)] | None, BeforeValidator(_limit_w)]
 Watts = Annotated[float, Field(gt=0), BeforeValidator(quantities.watts)]
 Seconds = Annotated[float, Field(gt=0), BeforeValidator(quantities.seconds)]
 Count = Annotated[int, BeforeValidator(quantities.count)]

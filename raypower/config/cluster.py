@@ -4,17 +4,25 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
-from raypower.config.base import ConfigError, Count, Devices, Seconds, Settings, Watts
+from raypower.config.base import ConfigError, Count, Devices, Limit, Seconds, Settings
+
+
+def _names(value: object) -> object:
+    names = [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+    if not isinstance(names, list):
+        return names
+    return ["all" if str(name).lower() == "all" else name for name in names]
+
 
 _LEAST_W = 100.0
-_Names = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+_Names = Annotated[list[str], BeforeValidator(_names)]
 
 
 class Allowance(Settings):
     """One level's limit: in GPU watts, or in watts at the wall. With neither, it has none."""
 
-    budget_w: Watts | None = None
-    wall_w: Watts | None = None
+    budget_w: Limit = None
+    wall_w: Limit = None
 
     def _check(self) -> None:
         if self.budget_w and self.wall_w:
@@ -32,9 +40,9 @@ class ClusterConfig(Allowance):
     group_label: Annotated[str, Field(min_length=1)] = "rack"
     every_node: Allowance = Allowance()
     nodes: dict[str, Allowance] = {}
-    node_overhead_w: Watts | None = None
+    node_overhead_w: Limit = None
     cap_others_on: _Names = []
-    others_min_cap_w: Watts | None = None
+    others_min_cap_w: Limit = None
     forget_after_s: Seconds = 60.0
     state_dir: str | None = None
     devices: Devices = "auto"

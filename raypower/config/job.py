@@ -5,7 +5,17 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from raypower import quantities
-from raypower.config.base import Choice, ConfigError, Count, Devices, Flag, Seconds, Settings, Watts
+from raypower.config.base import (
+    Choice,
+    ConfigError,
+    Count,
+    Devices,
+    Flag,
+    Limit,
+    Seconds,
+    Settings,
+    Watts,
+)
 
 Mode = Literal["observe", "gpu-red", "gpu-realloc", "cpu-slosh"]
 Aggregate = Literal["sum", "max", "last"]
@@ -27,10 +37,10 @@ class Config(Settings):
     mode: Annotated[Mode, Choice] = "observe"
     name: Annotated[str, Field(min_length=1)] | None = None
     policy: Annotated[Literal["adaptive", "lit-silicon"], Choice] = "adaptive"
-    budget_w: Watts | None = None
-    node_budget_w: Watts | None = None
+    budget_w: Limit = None
+    node_budget_w: Limit = None
     min_cap_w: Watts | None = None
-    max_cap_w: Watts | None = None
+    max_cap_w: Limit = None
     max_slowdown: Annotated[float, Field(ge=0), BeforeValidator(_slowdown)] = 0.005
     max_slosh_w: Watts = 20.0
     warmup_steps: Annotated[Count, Field(ge=0)] = 50
@@ -41,7 +51,7 @@ class Config(Settings):
     prove: Flag = False
     proof_block_s: Seconds = 120.0
     priority: Count = 0
-    min_budget_w: Watts | None = None
+    min_budget_w: Limit = None
     require_control: Flag = False
     devices: Devices = "auto"
 

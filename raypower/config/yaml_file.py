@@ -4,6 +4,7 @@ Left to itself, YAML takes `0700` for 448 and `no` for false, and keeps the last
 """
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -24,14 +25,20 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
     if len(content) > MOST_BYTES:
         raise ValueError(f"a config may have {MOST_BYTES // 1024} KiB, and this is larger")
     try:
+        # PyYAML takes no tab before a comment or a line's end.
+        content = re.sub(rb"\t[\t ]*(?=#|\r?$)", b" ", content, flags=re.MULTILINE)
         _check_depth(content)
-        root = yaml.compose(content, yaml.SafeLoader)
+        documents = [
+            _Builder().build(root, 0) for root in yaml.compose_all(content, yaml.SafeLoader)
+        ]
     except yaml.YAMLError as error:
         raise ValueError(f"not valid YAML: {_cause(error)}") from None
-    settings = _Builder().build(root, 0) if root else None
-    if not isinstance(settings, dict | None):
+    settings, *others = [document for document in documents if document is not None] or [{}]
+    if others:
+        raise ValueError("it has several documents; remove the `---` between them")
+    if not isinstance(settings, dict):
         raise ValueError("expected `key: value` lines, such as `mode: gpu-red`")
-    return settings or {}
+    return settings
 
 
 def _check_depth(content: bytes) -> None:
@@ -73,4 +80,20 @@ class _Builder:
             if name in lines:
                 raise ValueError(f"{name} is set on lines {lines[name]} and {line}; keep one")
             lines[name], values[name] = line, self.build(value, depth + 1)
+            if values[name] is None and node.flow_style:
+                _check_bare_key(name, line)
+        if isinstance(values.get("<<"), dict):
+            values = values.pop("<<") | values
         return {name: value for name, value in values.items() if value is not None}
+
+
+def _check_bare_key(name: str, line: int) -> None:
+    """Between braces, a slip turns a value into a key with none, which would be left out."""
+    if re.match(r"[\d.]+ ?k?W?$", name, re.IGNORECASE):
+        raise ValueError(
+            f"line {line}: {name!r} has no key; write `key: value`, and no comma in a number"
+        )
+    if re.search(r"[:=\s]", name):
+        raise ValueError(
+            f"line {line}: {name!r} should be `key: value`, with a space after the colon"
+        )

@@ -29,6 +29,10 @@ def part_from(content: bytes) -> Part:
     if len(caps_w) < 3:
         raise ValueError(f"a sweep needs at least 3 different caps, and this has {len(caps_w)}")
     _, throughput, draw_w = np.array([points[points[:, 0] == w].mean(axis=0) for w in caps_w]).T
+    if caps_w[0] < 10 or (draw_w < 0.05 * caps_w).any():
+        raise ValueError(
+            "a cap or a draw is too low for a GPU; give both in watts, or write kW after each"
+        )
     if (draw_w > 1.2 * caps_w).any():
         raise ValueError("the draw is far above the cap; give both in watts, for one GPU")
     if throughput[-1] < 0.98 * throughput[0]:

@@ -37,6 +37,7 @@ def test_a_sweep_as_a_spreadsheet_saves_it_gives_the_same_curve(content):
         (CLEAN.replace("9650", "96"), "the throughput falls as the cap rises"),
         (CLEAN.replace("500", "400"), "at least 3 different caps"),
         (CLEAN.replace("500", "#DIV/0!"), "line 3: cap '#DIV/0!' should be watts"),
+        (CLEAN.replace("397", "0.397"), "a cap or a draw is too low"),
         ("a,b,c\n", "no line is a header"),
     ],
 )
