@@ -10,6 +10,7 @@ import psutil
 
 from raypower.control.ledger import Grant, GrantId, Seat
 from raypower.keeper.client import KeeperError, exchange
+from raypower.keeper.folder import LOCK
 from raypower.keeper.messages import Claim, Request
 from raypower.keeper.process import Process
 from tests.builders import eventually
@@ -25,6 +26,13 @@ def running(*command, **options):
         finally:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
+
+
+def kill_keeper(folder):
+    with suppress(FileNotFoundError, ValueError):
+        if keeper := Process.of(int((folder / LOCK).read_text())):
+            psutil.Process(keeper.pid).kill()
+            eventually(lambda: not keeper.is_alive())
 
 
 class Service:

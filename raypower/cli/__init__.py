@@ -3,7 +3,18 @@
 import click
 
 import raypower
-from raypower.cli import administer, analyze, demo, host, report, simulate, status, steer
+from raypower.cli import (
+    administer,
+    analyze,
+    demo,
+    doctor,
+    keeper,
+    report,
+    restore,
+    simulate,
+    status,
+    steer,
+)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -22,6 +33,6 @@ for command in (
     *(demo.demo, simulate.simulate, analyze.analyze, report.report, status.status),
     *(administer.up, administer.down, administer.budget),
     *(steer.mode, steer.pause, steer.resume),
-    *(host.keeper, host.restore, host.doctor),
+    *(keeper.keeper, restore.restore, doctor.doctor),
 ):
     main.add_command(command)

@@ -7,8 +7,8 @@ import click
 
 from raypower import quantities
 from raypower.cli.connection import connected
-from raypower.cli.host import show_restored
 from raypower.cli.options import Quantity, address_option, echo_json, json_option, mistakes, plain
+from raypower.cli.restore import show_restored
 
 _wait_option = click.option(
     "--wait",
@@ -33,8 +33,8 @@ def up(
 ) -> None:
     """Start a lasting coordinator, with the budgets in CONFIG.
 
-    With no CONFIG, the budgets stay as they were. It fails if a budget is not in force in time;
-    that budget stays, and is met as soon as it can be.
+    With no CONFIG, the saved budgets stay, if there are any. It fails if a budget is not in force
+    in time; that budget stays, and is met as soon as it can be.
 
     \b
     Examples:
@@ -48,8 +48,7 @@ def up(
     with connected(address) as line:
         from raypower.cluster import client
 
-        arguments = {"settings": settings, "keep": replace}
-        answer = client.command(line, "up", arguments, start=True, replace=replace)
+        answer = client.bring_up(line, settings, replace)
         now = client.await_state(line, client.is_in_force, wait_s)
     for text in (*answer.get("notes", ()), *(now["coordinator"] or {}).get("warnings", ())):
         click.echo(plain(f"warning: {text}"), err=True)
@@ -74,7 +73,7 @@ def down(force: bool, address: str | None, as_json: bool) -> None:
         from raypower.cluster.client import command
 
         answer = command(line, "restore", {"force": force}, start=True, end=True)
-    show_restored(list(answer["nodes"].values()), as_json)
+    show_restored(answer, as_json)
 
 
 @click.command()

@@ -24,6 +24,8 @@ def analyze(traces: tuple[Path, ...], plot: Path | None, as_json: bool) -> None:
     from raypower.report.traces import analysis
     from raypower.report.traces.files import TraceError
 
+    if plot and plot.suffix.lower() != ".png":
+        raise click.UsageError(f"--plot draws a PNG file; name it {plot.stem}.png")
     with mistakes(TraceError, OSError):
         found = analysis.analyze(traces)
         if plot and found.leads_s:

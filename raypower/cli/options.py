@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import click
@@ -10,6 +11,7 @@ import click
 from raypower import quantities
 
 MODES = ("observe", "gpu-red", "gpu-realloc", "cpu-slosh")
+FOLDER = click.Path(path_type=Path, file_okay=False)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 address_option = click.option(
@@ -32,7 +34,9 @@ class Quantity(click.ParamType):  # type: ignore[type-arg]
             amount = self._read(value)
         except ValueError as error:
             self.fail(f"{value!r} {error}", param, ctx)
-        if not 0 <= amount <= self._most:
+        if amount < 0:
+            self.fail(f"{value!r} should not be negative", param, ctx)
+        if amount > self._most:
             most = f"{self._most:.0%}" if self._most < 1 else f"{self._most:g}"
             self.fail(f"{value!r} should be from 0 to {most}", param, ctx)
         return amount

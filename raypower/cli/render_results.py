@@ -7,6 +7,7 @@ from rich.text import Text
 
 from raypower.cli.options import plain
 from raypower.cli.tables import Fields, milliseconds, number, table
+from raypower.report.summary import describe_changes
 
 _CAUSES = {
     "host": "its host starts it late, which watts cannot cure",
@@ -56,6 +57,13 @@ def simulation(result: Fields) -> RenderableType:
     notes = [f"step {d['step']}: {d['reason']}" for d in result["decisions"][-3:]]
     if result["mode"] == "observe" and result["diagnosis"]:
         notes.append(result["diagnosis"]["summary"])
+    if proof := result["proof"]:
+        notes.append("The table includes the proof's blocks at the baseline, which gain nothing.")
+        notes.append(
+            f"The proof, over {proof['pairs']} pairs of blocks: {describe_changes(proof)}."
+            if proof["speed"]
+            else "The proof has too few blocks for a result; give more --steps."
+        )
     return Group(
         _title(result, f"{result['gpus']} simulated GPUs ({result['part']})"), rows, *notes
     )

@@ -234,7 +234,7 @@ class Administration:
             opted = "are about to be capped" if site.key in self._opted else _NOT_OPTED
             return f"cannot be capped: {refusal}" if refusal else opted
         if hold.lost:
-            return "were changed by another writer"
+            return "were changed by another writer; `raypower up` takes the idle ones back"
         return (
             None
             if hold.owner == CLUSTER

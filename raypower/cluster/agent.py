@@ -32,7 +32,7 @@ class NodeAgent:
         self._coordinator = actors.Link(start_coordinator)
         self._node = Node(key, socket.gethostname(), self._ask_keeper, self._send)
         self._gauges = metrics.DeviceGauges()
-        self._installed = 0
+        self._keeper, self._installed = client.HostKeeper(), 0
         self._cpu_use: tuple[float, float | None] = (time.monotonic(), None)
         threading.Thread(target=self._beat, daemon=True).start()
 
@@ -71,11 +71,7 @@ class NodeAgent:
 
     def _ask_keeper(self, request: Request) -> Report:
         try:
-            if self._simulated:
-                return self._ask_simulated(request)
-            if service := folder.service_socket():
-                return client.exchange(service, request)
-            return client.ask(folder.host_folder(), request)
+            return self._ask_simulated(request) if self._simulated else self._keeper.ask(request)
         except OSError as error:
             raise client.KeeperError(str(error)) from error
 

@@ -16,6 +16,7 @@ from raypower.control.ledger import Ledger, Seat
 
 _ENDED_JOBS_KEPT = 50
 _LESSONS_KEPT = 16
+_DEPARTED_KEPT = 256
 _FORGET_AFTER_S = ClusterConfig().forget_after_s
 
 # For each live Ray node: its labels, and whether it has GPUs.
@@ -124,7 +125,8 @@ class Arbiter:
         kept = (
             self.administration and regime and config.devices == self.administration.config.devices
         )
-        self.save(regime=regime, cluster=settings, members=self.saved.members if kept else {})
+        members, departed = (self.saved.members, self.saved.departed) if kept else ({}, [])
+        self.save(regime=regime, cluster=settings, members=members, departed=departed)
         self._changed_s = self._ticked_s + 1e-3
         if regime != self.ledger.regime:
             self.ledger.regime = regime
@@ -153,7 +155,7 @@ class Arbiter:
                 }
                 group = labels.get(tree.config.group_label) or site.group
                 members[node] = Enrolment(host=site.host, group=group, most_w=known_w | most_w)
-        if members != tree.members and self._try_to_save(members=members):
+        if members != tree.members and self._save_members(members):
             self._administer(tree.config)
         assert self.administration
         self.awaited = [node for node in live if node not in self.administration.members]
@@ -180,9 +182,7 @@ class Arbiter:
         if not gone:
             return
         if tree:
-            if not self._try_to_save(
-                members={n: m for n, m in tree.members.items() if n not in gone}
-            ):
+            if not self._save_members({n: m for n, m in tree.members.items() if n not in gone}):
                 return
             self._administer(tree.config)
         for job in self._jobs.values():
@@ -191,6 +191,16 @@ class Arbiter:
         for node in gone:
             self.sites.pop(node, None)
             self.ledger.forget(node)
+
+    def _save_members(self, members: dict[str, Enrolment]) -> bool:
+        departed = self.saved.departed + [
+            member
+            for node, member in self.saved.members.items()
+            if node not in members and (node not in self.sites or self.sites[node].has_lowered_caps)
+        ]
+        present = {name for member in members.values() for name in member.most_w}
+        departed = [member for member in departed if not present.issuperset(member.most_w)]
+        return self._try_to_save(members=members, departed=departed[-_DEPARTED_KEPT:])
 
     def _try_to_save(self, **fields: Any) -> bool:
         with suppress(ConfigError):

@@ -13,7 +13,7 @@ from raypower.control.recent import Recent
 from raypower.control.values import Floats
 from raypower.keeper.messages import DeviceReport
 
-SILENCE_S = 30.0
+_LIFELESS_S = 30.0
 _NO_MARKS_S = 120.0
 _UNLIKE_STEPS = 20
 _PHASE_STEPS = 9
@@ -46,7 +46,7 @@ class Attempt:
         self._unlike_steps = self._awaited = 0
 
     def is_live(self, now_s: float) -> bool:
-        return not self.ended and now_s - self._heard_s < SILENCE_S
+        return not self.ended and now_s - self._heard_s < _LIFELESS_S
 
     def lacks_marks(self, now_s: float) -> bool:
         return self.is_live(now_s) and now_s - self._stepped_s > _NO_MARKS_S

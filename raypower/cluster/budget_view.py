@@ -9,10 +9,10 @@ from raypower.cluster.arbiter import Arbiter
 from raypower.cluster.job import Job
 from raypower.cluster.levels import Level
 from raypower.cluster.messages import SIMULATED
+from raypower.cluster.sites import UNKNOWN_DEVICE
 from raypower.keeper.messages import DeviceReport, loan_id
 
 _MOST_LOANS = 16
-_UNKNOWN = DeviceReport()
 
 Fields = dict[str, Any]
 
@@ -54,7 +54,7 @@ def job_budgets(job: Job) -> list[Fields]:
 def _level(
     tree: Administration, level: Level, known: Mapping[str, DeviceReport], awaited: list[str]
 ) -> Fields:
-    devices = [known.get(name, _UNKNOWN) for name in level.devices]
+    devices = [known.get(name, UNKNOWN_DEVICE) for name in level.devices]
     shortfall_w = tree.shortfall_w(level)
     why = _why_short(tree, level) if shortfall_w else []
     if awaited and level.kind != "node":

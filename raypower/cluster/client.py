@@ -7,10 +7,10 @@ from typing import Any, Protocol
 import ray
 
 from raypower.cluster import actors, relay, view
+from raypower.cluster.budget_view import Fields
 from raypower.cluster.messages import PROTOCOL
 from raypower.config import ConfigError
-
-Fields = dict[str, Any]
+from raypower.keeper.doctor import BUDGET_CHECK
 
 _POLL_S = 0.2
 
@@ -57,6 +57,22 @@ def await_state(line: Line, is_done: Callable[[Fields], bool], wait_s: float) ->
     while not is_done(now := line.state()) and time.monotonic() < deadline_s:
         time.sleep(_POLL_S)
     return now
+
+
+def bring_up(line: Line, settings: Fields | None, replace: bool) -> Fields:
+    """With no settings it starts without limits only if that lifts no earlier budget."""
+    answer = command(
+        line, "up", {"settings": settings, "keep": replace}, start=True, replace=replace
+    )
+    if not answer.get("unsaved"):
+        return answer
+    for node in command(line, "doctor", {})["nodes"].values():
+        if any(check["name"] == BUDGET_CHECK for check in node.get("checks", ())):
+            raise ConfigError(
+                f"{node['host']} keeps caps for budgets that this head node has no record of; "
+                "run `raypower up CONFIG` to keep them, or `raypower down --force` to end them"
+            )
+    return command(line, "up", {"settings": {}})
 
 
 def change_budget(line: Line, level: str, watts: object, wall: bool, wait_s: float) -> list[Fields]:

@@ -31,8 +31,8 @@ class Commands:
         arbiter = self._arbiter
         regime = arbiter.saved.regime
         if settings is None:
-            if keep and not regime:
-                return {}
+            if not regime:
+                return {"unsaved": not keep}
             settings = arbiter.saved.cluster
         config, notes = ClusterConfig(**settings), []
         kept = saved.read(Path(config.state_dir)) if config.state_dir and not regime else None
@@ -82,13 +82,25 @@ class Commands:
             raise ConfigError(
                 f"with the caps as found, {'; '.join(excesses)}. Add --force to do it"
             )
+        # With no budgets to judge by, it is for each keeper to ask for `force`.
+        force = force or arbiter.administration is not None
+        departed = [
+            {
+                "host": member.host,
+                "warnings": [
+                    f"it left Ray while its keeper held lowered caps ({', '.join(member.most_w)}); "
+                    "if it still runs, run `raypower restore --force` there"
+                ],
+            }
+            for member in arbiter.saved.departed
+        ]
         if arbiter.saved.regime:
             state_dir = arbiter.saved.cluster.get("state_dir")
             arbiter.set_regime(None, ClusterConfig(), {"state_dir": state_dir} if state_dir else {})
         for job in arbiter.jobs():
             if not job.outcome(self._now_s):
                 self._change(job, {"mode": "observe"}, paused=False, insist=True)
-        return {}
+        return {"force": force, "departed": departed}
 
     def _running(self, name: str) -> Job:
         running = [job for job in self._arbiter.jobs() if not job.outcome(self._now_s)]

@@ -79,7 +79,7 @@ class Coordinator:
         if verb == "identify":
             return {"starter": self._starter}
         if verb == "doctor":
-            return {"nodes": _on_every_node(examine_node)}
+            return examine_cluster()
         try:
             if verb not in _VERBS:
                 raise TypeError(f"it knows no command {verb!r}")
@@ -98,7 +98,9 @@ class Coordinator:
             return {"error": str(error)}
         self._tick()
         self._publish()
-        return {"nodes": _on_every_node(restore_node, True)} if verb == "restore" else dict(answer)
+        if verb == "restore":
+            answer["nodes"] = _on_every_node(restore_node, answer["force"])
+        return dict(answer)
 
     def _do_chores(self) -> None:
         periods_s = {
@@ -187,6 +189,10 @@ def replace_coordinator() -> Any:
                 return handle
         time.sleep(0.2)
     raise ConfigError("running jobs keep starting a coordinator of their own; try again")
+
+
+def examine_cluster() -> dict[str, Any]:
+    return {"nodes": _on_every_node(examine_node)}
 
 
 def _on_every_node(function: Any, *arguments: Any) -> dict[str, Any]:

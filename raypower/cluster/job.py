@@ -180,6 +180,8 @@ class Job:
                 f"the job only observes{', within its budget' * bool(self.steering)}: {problem}"
             ]
         warnings = self.steering.advice(self.is_frozen) if self.steering else []
+        if self.config.mode == "observe" and (self.config.budget_w or self.config.node_budget_w):
+            warnings.append("observe mode keeps no budget; for that, set mode to gpu-realloc")
         if attempt.lacks_marks(now_s):
             warnings.append(
                 "no marks have arrived for minutes, so nothing is balanced. If it is "
@@ -244,6 +246,11 @@ class Job:
         is_new = not (attempt.verdict or attempt.inherited or attempt.has_steps)
         if heartbeat.keeper_error and is_new and now_s - attempt.began_s > _KEEPER_WAIT_S:
             return heartbeat.keeper_error
+        if site.regime and self._ledger.regime is None:
+            return (
+                f"{site.host} keeps caps for budgets that this coordinator has no record of; "
+                "run `raypower up CONFIG`, or `raypower down --force`"
+            )
         owner = attempt.owner(self.changes.turn)
         for member in crew.members:
             if member.device is None:

@@ -6,6 +6,7 @@ from ray.util.metrics import Gauge
 
 from raypower.cluster.arbiter import Arbiter
 from raypower.cluster.budget_view import cluster_budgets, job_budgets
+from raypower.devices.interface import is_simulated
 from raypower.keeper.messages import Report
 
 
@@ -36,7 +37,7 @@ class DeviceGauges:
     def show(self, report: Report) -> None:
         for name, device in report.devices.items():
             if (device.cap_w or 0) > 0 or device.error:
-                tags, now = (name, str(name.startswith("sim-")).lower()), device.telemetry
+                tags, now = (name, str(is_simulated(name)).lower()), device.telemetry
                 values = (device.cap_w, now.power_w, now.clock_mhz, now.temp_c)
                 self._gpus.set(tags, *values, float(bool(device.error)))
 

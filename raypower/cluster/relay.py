@@ -23,7 +23,11 @@ def send(request: dict[str, Any]) -> dict[str, Any]:
 
     try:
         handle = _coordinator(request)
-        answer: dict[str, Any] = ray.get(handle.command.remote(request=request), timeout=_TIMEOUT_S)
+        answer: dict[str, Any] = (
+            ray.get(handle.command.remote(request=request), timeout=_TIMEOUT_S)
+            if handle
+            else _installed().examine_cluster()
+        )
     except (ValueError, ImportError) as error:
         return {"error": str(error)}
     except ray.exceptions.RayError as error:
@@ -41,21 +45,27 @@ def send(request: dict[str, Any]) -> dict[str, Any]:
 
 
 def _coordinator(request: dict[str, Any]) -> Any:
+    """`doctor` makes do with None: a coordinator that starts takes up its saved budgets."""
     import ray
 
-    if not request.get("replace"):
-        try:
-            return ray.get_actor(NAME, namespace="raypower")
-        except ValueError:
-            if not request.get("start"):
-                raise ValueError("no raypower coordinator runs: no job is attached") from None
+    if request.get("replace"):
+        return _installed().replace_coordinator()
+    try:
+        return ray.get_actor(NAME, namespace="raypower")
+    except ValueError:
+        if request.get("verb") == "doctor":
+            return None
+        if not request.get("start"):
+            raise ValueError("no raypower coordinator runs: no job is attached") from None
+    return _installed().start_coordinator()
+
+
+def _installed() -> Any:
     try:
         from raypower.cluster import coordinator
     except ImportError:
         raise ImportError("this needs raypower installed on the cluster's head node") from None
-    return (
-        coordinator.replace_coordinator if request.get("replace") else coordinator.start_coordinator
-    )()
+    return coordinator
 
 
 if __name__ == "__main__":

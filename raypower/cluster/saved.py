@@ -38,6 +38,8 @@ class Saved(Struct, kw_only=True, frozen=True):
     regime: str | None = None
     cluster: dict[str, Any] = {}
     members: dict[str, Enrolment] = {}
+    # Former members whose keepers may still hold lowered caps, oldest first.
+    departed: list[Enrolment] = []
     jobs: dict[str, Changes] = {}
     learned: dict[str, dict[str, float]] = {}
     # The rest is in this folder, which the administrator chose.

@@ -10,7 +10,7 @@ from raypower.keeper.messages import DeviceReport, loan_id
 # A node that should beat and has not for this long cannot be counted on to move a cap.
 SILENCE_S = 8.0
 
-_UNKNOWN = DeviceReport()
+UNKNOWN_DEVICE = DeviceReport()
 
 
 @dataclass
@@ -48,7 +48,12 @@ class Site:
                 self.refused = dict(list(self.refused.items())[-256:]) | dict(report.refused)
 
     def device(self, name: str | None) -> DeviceReport:
-        return self.devices.get(name or "", _UNKNOWN)
+        return self.devices.get(name or "", UNKNOWN_DEVICE)
+
+    @property
+    def has_lowered_caps(self) -> bool:
+        holds = (device.hold for device in self.devices.values() if device.hold)
+        return any(hold.high_w < hold.found_w and not hold.lost for hold in holds)
 
     def holds_for_cluster(self, name: str) -> bool:
         hold = self.device(name).hold

@@ -107,7 +107,7 @@ def _warnings(arbiter: Arbiter) -> list[str]:
         if site.regime and not arbiter.administration:
             warnings.append(
                 f"node {site.key[:8]} ({site.host}) keeps caps for budgets that are no longer up; "
-                "run `raypower up`, or `raypower restore --cluster`"
+                "run `raypower up CONFIG`, or `raypower down --force`"
             )
         warnings += [f"node {site.key[:8]} ({site.host}): {text}" for text in site.warnings]
     return warnings[:20]

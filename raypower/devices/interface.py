@@ -113,3 +113,7 @@ def plausible(value: object, below: float, scale: float = 1.0) -> float | None:
     except (TypeError, ValueError):
         return None
     return round(number, 6) if math.isfinite(number) and 0 < number < below else None
+
+
+def is_simulated(device_id: str) -> bool:
+    return device_id.startswith("sim-")

@@ -12,8 +12,10 @@ from pathlib import Path
 
 import msgspec
 
-from raypower.keeper.folder import SOCKET
+from raypower.keeper import journal
+from raypower.keeper.folder import JOURNAL, SOCKET, host_folder, service_socket, state_root
 from raypower.keeper.messages import MOST_BYTES, Report, Request
+from raypower.keeper.process import boot_id
 
 _TIMEOUT_S = 10.0
 _START_TIMEOUT_S = 30.0
@@ -58,6 +60,31 @@ def ask(folder: Path, request: Request) -> Report:
         time.sleep(0.2 * tries)
         _start(folder)
     return exchange(folder / SOCKET, request)
+
+
+class HostKeeper:
+    """The keeper of this host's real devices: the service if there is one, or else the agents' own.
+
+    It stays with one that holds a device, as the other would take a moved cap for the one found.
+    """
+
+    def __init__(self) -> None:
+        self._holding: Path | None = None
+
+    def ask(self, request: Request) -> Report:
+        service = self._holding or service_socket()
+        if service is None or _own_keeper_holds():
+            return ask(host_folder(), request)
+        report = exchange(service, request)
+        self._holding = service if any(d.hold for d in report.devices.values()) else None
+        return report
+
+
+def _own_keeper_holds() -> bool:
+    with suppress(OSError, msgspec.DecodeError, journal.JournalError):
+        held = journal.read(host_folder() / JOURNAL) if state_root().exists() else None
+        return bool(held and held.entries and held.boot == boot_id())
+    return False
 
 
 def _start(folder: Path) -> None:

@@ -1,6 +1,5 @@
 """The keeper's rules, apart from its process and its socket."""
 
-import logging
 import math
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -18,8 +17,6 @@ from raypower.keeper.messages import Claim, DeviceReport, Hold, Report, Request,
 from raypower.keeper.process import Peer, Process, is_inhabited
 from raypower.keeper.rules import Rules
 from raypower.keeper.sensors import Sensors
-
-log = logging.getLogger(__name__)
 
 _REMEMBERED = 256
 
@@ -47,6 +44,14 @@ class Keeper:
         self._holds = Holds(store, host, self.sensors)
         self._loan = Loan(self._holds, host, self.sensors)
         self._warnings = store.warnings
+        narrowed = {
+            name: after
+            for name, entry in self._holds.entries.items()
+            if not (cpu.is_cpu(name) or entry.ended or entry.lost)
+            and (after := self._rules.narrowed(name, entry)) != entry
+        }
+        if narrowed:
+            self._holds.insist(narrowed)
 
     @property
     def holds_devices(self) -> bool:
@@ -117,9 +122,15 @@ class Keeper:
             if entry.target < journal.entries[name].target
             or (entry.target > journal.entries[name].target and not repeated)
         }
+        # With new budgets, an idle device that was left to another writer can be claimed afresh.
+        dropped = {
+            name: None
+            for name, entry in journal.entries.items()
+            if state != self._session(session) and entry.lost and _is_seat(entry, session, CLUSTER)
+        }
         if changes or not repeated:
             sessions = self._recent_sessions() | {session: replace(state, grant=grant.id)}
-            self._holds.commit(changes, sessions=sessions)
+            self._holds.commit({**changes, **dropped}, sessions=sessions)
 
     def _recent_sessions(self) -> dict[str, Session]:
         sessions, used = self._holds.journal.sessions, self._holds.entries.values()
@@ -297,5 +308,5 @@ def _check_passes_on(
     if not (regime and uid == str(peer.uid) and is_heir):
         raise DeviceError(
             f"{name} is held under an administrator's budget; "
-            "run `raypower up` on this cluster, or `raypower restore --force` on the node"
+            "run `raypower up CONFIG` on this cluster, or `raypower restore --force` on the node"
         )

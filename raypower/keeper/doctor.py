@@ -21,6 +21,9 @@ from raypower.keeper.client import KeeperError, exchange
 from raypower.keeper.messages import Request
 from raypower.keeper.process import boot_id
 from raypower.keeper.restore import places
+from raypower.keeper.rules import LEAST_RANGE_W
+
+BUDGET_CHECK = "budget"
 
 _CAP_SYS_ADMIN = 21
 _PYTHON = shlex.quote(sys.executable)
@@ -100,7 +103,7 @@ def _gpu(hardware: Hardware, name: str) -> Check:
     except DeviceError as error:
         return Check(name, "fail", str(error), "check the driver's log: sudo dmesg")
     detail = f"capped at {cap_w:g} W, in a range of {lowest_w:g} to {highest_w:g} W"
-    if highest_w - lowest_w < 10:
+    if highest_w - lowest_w < LEAST_RANGE_W:
         return Check(
             name, "warn", f"{detail}, which is too narrow", "none: it can only be observed"
         )
@@ -131,19 +134,30 @@ def _cpus(hardware: Hardware) -> Check:
 
 def _journals() -> Iterator[Check]:
     try:
-        found = [check for folder, path in places() for check in _journal(folder, path)]
+        found = [
+            check
+            for folder, path in places()
+            for check in (*_journal(folder, path), *_budget(path))
+        ]
     except OSError as error:
         found = [Check("journal", "fail", str(error))]
     yield from found or [Check("journal", "ok", "no cap is left behind")]
+
+
+def _budget(path: Path) -> Iterator[Check]:
+    with suppress(KeeperError):
+        devices = exchange(path, Request(inventory=True)).devices
+        if names := [name for name, d in devices.items() if d.hold and d.hold.orphan]:
+            yield Check(BUDGET_CHECK, "ok", f"an administrator's budget holds {', '.join(names)}")
 
 
 def _journal(folder: Path, path: Path) -> Iterator[Check]:
     if not os.access(folder, os.R_OK | os.X_OK):
         return
     reset = "sudo nvidia-smi -i GPU -pl WATTS, or sudo amd-smi set -g GPU -o WATTS"
-    for damaged in folder.glob("*.damaged-*"):
+    for damaged in journal.damaged_in(folder):
         remedy = f"set any cap that is too low ({reset}), then delete the file"
-        yield Check("journal", "warn", f"{damaged} is a damaged journal", remedy)
+        yield Check("journal", "fail", f"{damaged} is a damaged journal", remedy)
     try:
         held = journal.read(folder / folders.JOURNAL)
     except (msgspec.DecodeError, journal.JournalError) as error:

@@ -46,9 +46,10 @@ def is_simulated(folder: Path) -> bool:
     return folder.name.startswith(_SIMULATED)
 
 
-def own_folders() -> list[Path]:
-    """Those of this user's keepers that have a journal."""
-    return [private(path.parent.name) for path in sorted(state_root().glob(f"*/{JOURNAL}"))]
+def folders_under(root: Path) -> list[Path]:
+    """Those of this user's keepers that have a journal, be it a damaged one."""
+    folders = sorted({path.parent for path in root.glob("*/journal.*")})
+    return [check_private(check_private(root) / folder.name) for folder in folders]
 
 
 def other_roots() -> list[Path]:

@@ -95,6 +95,11 @@ class JournalFile:
         replace_file(self._path, msgspec.json.format(msgspec.json.encode(journal)))
 
 
+def damaged_in(folder: Path) -> list[Path]:
+    """The journals that were set aside. Their caps may still be out."""
+    return sorted(folder.glob("*.damaged-*"))
+
+
 class _Stamp(Struct):
     format: int
 

@@ -1,13 +1,17 @@
 """What an administrator lets a keeper do. These win over any job's settings."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from raypower.devices.interface import Device, DeviceError
+from raypower.keeper.journal import Entry
 from raypower.keeper.messages import Claim
 from raypower.keeper.process import sees_host_pids
 
-_LEAST_RANGE_W = 10.0
+LEAST_RANGE_W = 10.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +37,7 @@ class Rules:
         if claim.worker:
             _check_alone(name, set(device.users()), set(workers))
         lowest_w, highest_w = device.range_w()
-        if highest_w - lowest_w < _LEAST_RANGE_W:
+        if highest_w - lowest_w < LEAST_RANGE_W:
             raise DeviceError(f"{name} takes caps only from {lowest_w:g} to {highest_w:g} W")
         allowed_w = self.max_cap_w or (highest_w if self.above_found else found_w)
         lowest_w = max(lowest_w, self.min_cap_w or 0.0)
@@ -48,6 +52,25 @@ class Rules:
         own_ceiling_w = min(highest_w, found_w)
         own = {"own_floor": min(lowest_w, own_ceiling_w), "own_ceiling": own_ceiling_w}
         return {"floor": floor_w, "ceiling": ceiling_w, **own}
+
+    def narrowed(self, name: str, entry: Entry) -> Entry:
+        """A hold from under other rules. A raise could break a budget, so none is made for these.
+
+        A device that is no longer allowed stays where it is, until it is restored.
+        """
+        lowest_w, highest_w = self.min_cap_w or 0.0, self.max_cap_w or math.inf
+        if self.devices is not None and name not in self.devices:
+            lowest_w = highest_w = entry.target
+        ceiling_w, own_ceiling_w = min(entry.ceiling, highest_w), min(entry.own_ceiling, highest_w)
+        # A GPU that has only been claimed is still as found, which may be above its ceiling.
+        is_cut = ceiling_w < min(entry.ceiling, entry.target)
+        return replace(
+            entry.aimed_at(ceiling_w) if is_cut else entry,
+            floor=min(max(entry.floor, lowest_w), ceiling_w),
+            ceiling=ceiling_w,
+            own_floor=min(max(entry.own_floor, lowest_w), own_ceiling_w),
+            own_ceiling=own_ceiling_w,
+        )
 
 
 def _check_alone(name: str, users: set[int], workers: set[int]) -> None:

@@ -55,7 +55,7 @@ def simulate(
         "policy": config.policy,
         "part": scenario.part.name,
         "gpus": scenario.gpus,
-        "budget_w": config.budget_w,
+        "budget_w": None if config.mode == "observe" else config.budget_w,
         "throughput_change": trace.speed_change(base, settled),
         "power_change": after["power_w"] / before["power_w"] - 1,
         "energy_change": trace.energy_change(base, settled),

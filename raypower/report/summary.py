@@ -42,7 +42,7 @@ def summarise(record: Record, price_per_kwh: float | None = None) -> Fields:
         "diagnosis": first.diagnosis if first else None,
         "warnings": last.warnings if last else [],
     }
-    return summary | {"verdict": _verdict(summary)}
+    return summary | {"verdict": _verdict(summary, bool(record.header.settings.get("prove")))}
 
 
 def first_findings(record: Record) -> Findings | None:
@@ -92,7 +92,7 @@ def _energy_j(points: list[Point]) -> tuple[float, float]:
     return used_j, tuned_j
 
 
-def _verdict(summary: Fields) -> str:
+def _verdict(summary: Fields, proving: bool) -> str:
     label = " (simulated)" if summary["simulated"] else ""
     changes = summary["changes"]
     if changes is None:
@@ -102,7 +102,8 @@ def _verdict(summary: Fields) -> str:
     parts = describe_changes(changes)
     if changes["proven"]:
         return f"Over {changes['pairs']} pairs of blocks, with 95% intervals{label}: {parts}."
-    return f"Before against after{label}: {parts}. That is no proof; set prove=True for one."
+    remedy = "the run was too short for one" if proving else "set prove=True for one"
+    return f"Before against after{label}: {parts}. That is no proof; {remedy}."
 
 
 def describe_changes(changes: Fields) -> str:

@@ -65,7 +65,13 @@ class _Announcer(threading.Thread):
         if self._record:
             with self._recording():
                 self._word.summary = self._record.end(self._outcome)
-                self._say(f"{self._word.summary} For more: raypower report {self._record.place}")
+                place = self._record.place
+                more = (
+                    f"download {place}, for `raypower report`"
+                    if "://" in place
+                    else f"raypower report {place}"
+                )
+                self._say(f"{self._word.summary} For more: {more}")
             self._call()
 
     def _announce(self) -> None:

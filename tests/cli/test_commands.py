@@ -30,6 +30,8 @@ def test_each_commands_help_has_an_example(name):
         ("simulate --sweep missing.csv", "missing.csv: No such file"),
         ("report missing.jsonl", "missing.jsonl: cannot read it"),
         ("analyze missing.json", "missing.json: cannot read it"),
+        ("analyze missing.json --plot lead.svg", "name it lead.png"),
+        ("restore --cluster --state-dir here", "--state-dir is for one node"),
         ("up missing.yaml", "missing.yaml: cannot read the config"),
         ("mode job fast", "'fast' is not one of"),
         ("keeper --group no-such-group", "no group 'no-such-group'"),
@@ -52,3 +54,8 @@ def test_simulate_says_what_each_mode_would_gain(mode, key, sign):
     )
     assert result["simulated"]
     assert sign * result[f"{key}_change"] > 0.01
+
+
+@pytest.mark.parametrize(("steps", "said"), [(100, "give more --steps"), (1200, "pairs of blocks")])
+def test_simulate_shows_its_proof_or_why_it_has_none(steps, said):
+    assert said in CliRunner().invoke(main, f"simulate --prove --steps {steps}").stdout

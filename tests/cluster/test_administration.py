@@ -3,9 +3,10 @@
 import pytest
 
 from raypower import ConfigError
-from raypower.cluster.saved import SavedFile
+from raypower.cluster.saved import Saved, SavedFile
 from raypower.keeper.messages import Request
 from raypower.keeper.rules import Rules
+from tests.fakes import MemoryStore
 from tests.rig import Rig
 
 FAST = {"mode": "gpu-realloc"}
@@ -202,3 +203,45 @@ def test_a_name_that_matches_no_node_and_watts_meant_as_kilowatts_are_pointed_ou
     assert "names hots0, which no node" in rig.state()["coordinator"]["warnings"][0]
     with pytest.raises(ConfigError, match=r"for kilowatts, write 5\.6 kW"):
         rig.do.up({"budget_w": 5.6})
+
+
+def test_a_head_with_no_record_of_the_budgets_lifts_none_unasked():
+    rig = up(budget_w=3200)
+    rig.store = MemoryStore(Saved(epoch=9))
+    rig.restart_coordinator()
+    assert rig.do.up(None) == {"unsaved": True}
+    job = rig.start(**FAST)
+    rig.train(10)
+    assert "run `raypower up CONFIG`" in job.verdict.problem
+    assert rig.caps_w() == [400] * 8
+    assert rig.do.restore(force=False)["force"] is False
+
+
+def test_the_end_of_the_budgets_names_a_host_that_left_with_lowered_caps():
+    rig = up(budget_w=4000, forget_after_s=5)
+    rig.gone |= {2, 3}
+    rig.beat(20)
+    rig.gone.remove(2)
+    rig.beat(20)
+    rig.restart_coordinator()
+    [host] = rig.do.restore(force=True)["departed"]
+    assert host["host"] == "host3"
+    assert "(g6, g7)" in host["warnings"][0]
+
+
+def test_up_takes_back_the_idle_gpus_that_a_driver_reload_reset():
+    rig = up(budget_w=3200)
+    for gpu in rig.hosts[0].gpus.values():
+        gpu.watts = 700.0
+    rig.now_s += 900
+    rig.beat(12)
+    assert rig.caps_w() == [700] * 2 + [300] * 6
+    rig.do.up(None)
+    rig.beat(12)
+    assert rig.caps_w() == pytest.approx([400] * 8, abs=25)
+    assert level(rig)["status"] == "in-force"
+
+
+def test_a_job_that_only_observes_is_told_that_its_budget_is_not_kept():
+    job = Rig().start(budget_w=2000)
+    assert "observe mode keeps no budget" in job.state["warnings"][0]

@@ -53,6 +53,26 @@ def test_a_gpu_that_another_process_computes_on_is_refused(host):
     assert claim(host, "a").refused[0][1] == "a is shared with another job (pid 77)"
 
 
+@pytest.mark.parametrize(
+    ("rules", "caps_w"),
+    [
+        (Rules(min_cap_w=550), [550, 650]),
+        (Rules(max_cap_w=580), [300, 580]),
+        (Rules(devices=["b"]), [600, 650]),
+    ],
+)
+def test_a_restart_with_tighter_rules_binds_the_devices_already_held(host, rules, caps_w):
+    claim(host, "a", "b")
+    grant(host, 1, a=600, b=600)
+    host.rules = rules
+    host.restart_keeper()
+    grant(host, 2, a=300, b=650)
+    assert host.caps_w() == caps_w
+    host.exited |= set(PIDS.values())
+    host.keeper.watch()
+    assert host.caps_w() == [650, 650]
+
+
 def test_no_cap_goes_under_the_floor_or_above_the_value_found(host):
     claim(host, "a", "b", min_cap_w=400)
     grant(host, 1, a=100, b=700)

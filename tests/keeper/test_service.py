@@ -10,10 +10,13 @@ from pathlib import Path
 
 import pytest
 
-from raypower.keeper.client import KeeperError
-from raypower.keeper.messages import MOST_BYTES
+from raypower.control.ledger import CLUSTER, Grant, GrantId, Seat
+from raypower.keeper.client import HostKeeper, KeeperError
+from raypower.keeper.folder import host_folder
+from raypower.keeper.messages import MOST_BYTES, Claim, Request
+from raypower.keeper.process import Process
 from tests.builders import eventually
-from tests.service import running
+from tests.service import kill_keeper, running
 
 A, B = "GPU-0", "GPU-1"
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="changes user or PID namespace")
@@ -127,6 +130,57 @@ def test_restore_needs_neither_ray_nor_a_keeper(nvidia, keeper_is_dead):
         assert done.stdout.endswith(f"{A}: as found, at 650 W\n")
         if not keeper_is_dead:
             assert "`raypower restore`" in keeper.claim(A).refused[0][1]
+
+
+def test_restore_finds_another_state_folder_and_never_passes_for_a_wrong_one(nvidia):
+    gpus, service = nvidia
+    root = service.folder
+    root.mkdir(mode=0o700)
+    assert "none has run in" in service.cli("restore", "--state-dir", root).stderr
+    assert not any(root.iterdir())
+    service.folder = root / "keeper"
+    with service.run() as keeper:
+        keeper.claim(A)
+        keeper.grant({A: 500})
+    service.env.pop("RAYPOWER_KEEPER_SOCKET")
+    assert service.cli("restore", "--state-dir", root).returncode == 0
+    assert gpus.caps()[0] == 650_000
+    (service.folder / "journal.json").write_text("{")
+    for _ in range(2):
+        done = service.cli("restore", "--state-dir", root)
+        assert (done.returncode, "is a damaged journal" in done.stderr) == (1, True)
+
+
+def test_doctor_shows_the_caps_that_an_administrators_budget_holds(nvidia):
+    _, service = nvidia
+    with service.run() as keeper:
+        keeper.ask(
+            node="n", grant=Grant(GrantId(1, 1), (), "r"), claim=[Claim(seat=Seat(CLUSTER, A))]
+        )
+        assert f"budget: an administrator's budget holds {A}\n" in service.cli("doctor").stdout
+
+
+def test_an_agent_stays_with_the_keeper_that_holds_its_devices(nvidia, monkeypatch):
+    gpus, service = nvidia
+    for name, value in service.env.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("RAYPOWER_KEEPER_SOCKET")
+    seat, agent = Seat("job", A), HostKeeper()
+    with service.run() as keeper:
+        request = Request(claim=[Claim(seat=seat, worker=Process.of(keeper.worker.pid))])
+        try:
+            agent.ask(request)
+            agent.ask(Request(grant=Grant(GrantId(1, 1), ((seat, 500),))))
+            monkeypatch.setenv("RAYPOWER_KEEPER_SOCKET", str(service.socket))
+            assert HostKeeper().ask(request).devices[A].hold.found_w == 650
+            agent.ask(Request(release=[seat]))
+        finally:
+            kill_keeper(host_folder())
+        assert gpus.caps()[0] == 650_000
+        agent.ask(request)
+        keeper.grant({A: 500})
+        monkeypatch.delenv("RAYPOWER_KEEPER_SOCKET")
+        assert agent.ask(request).devices[A].hold.found_w == 650
 
 
 def test_doctor_gives_each_finding_its_remedy_and_writes_nothing(nvidia):

@@ -1,26 +1,17 @@
 """The keeper that an agent leaves running."""
 
 import shutil
-from contextlib import suppress
 
-import psutil
 import pytest
 
 from raypower.control.ledger import Grant, GrantId, Seat
 from raypower.devices.simulated import occupy
 from raypower.keeper import client
-from raypower.keeper.folder import JOURNAL, LOCK, check_private
+from raypower.keeper.folder import JOURNAL, check_private
 from raypower.keeper.messages import Claim, Request
 from raypower.keeper.process import Process
 from tests.builders import eventually
-from tests.service import running
-
-
-def kill_keeper(folder):
-    with suppress(FileNotFoundError, ValueError):
-        if keeper := Process.of(int((folder / LOCK).read_text())):
-            psutil.Process(keeper.pid).kill()
-            eventually(lambda: not keeper.is_alive())
+from tests.service import kill_keeper, running
 
 
 @pytest.fixture

@@ -90,3 +90,22 @@ def test_the_budget_holds_through_every_fault_and_the_jobs_finish(tmp_path):
         assert ray.cli("down", "--force")["restored"]
         assert ray.caps_w()[:4] == [700] * 4
         assert ray.cli("status")["coordinator"] is None
+
+
+def test_a_head_that_lost_its_budgets_lifts_none_unasked(tmp_path):
+    (config := tmp_path / "cluster.yaml").write_text(CONFIG.replace("3.6 kW", "1 kW"))
+    end = "import ray; ray.kill(ray.get_actor('coordinator', namespace='raypower'))"
+    with local_cluster(nodes=[{}], cpus_per_node=1) as cluster:
+        ray = Ray(cluster)
+        ray.cli("up", config, "--wait", 90)
+        eventually(lambda: not ray.processes("ray::NodeAgent"), 60)
+        ray.run("python", "-c", end)
+        assert ray.cli("doctor", "--cluster")["ok"]
+        assert ray.cli("status")["coordinator"] is None
+        (cluster.folder / "state/coordinator/coordinator.json").unlink()
+        assert "run `raypower up CONFIG`" in ray.run("raypower", "up", check=False).stderr
+        assert "add --force" in ray.run("raypower", "down", check=False).stderr
+        assert ray.caps_w() == [500, 500]
+        assert ray.cli("down", "--force")["restored"]
+        assert ray.caps_w() == [700, 700]
+        assert ray.cli("up")["budgets"][0]["status"] == "no-limit"

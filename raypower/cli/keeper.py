@@ -1,0 +1,80 @@
+"""`raypower keeper`. It needs neither Ray nor torch."""
+
+import grp
+from pathlib import Path
+
+import click
+
+from raypower.cli.options import (
+    FOLDER,
+    WATTS,
+    mistakes,
+)
+
+
+@click.command()
+@click.option("--group", help="The Unix group, by name or number, that may use it besides root.")
+@click.option("--min-cap", "min_cap_w", type=WATTS, help="No cap goes under this.")
+@click.option("--max-cap", "max_cap_w", type=WATTS, help="Nor over this. Default: the cap found.")
+@click.option("--device", "devices", multiple=True, help="A GPU that it may cap. Default: all.")
+@click.option("--cpus", is_flag=True, help="It may also lower the CPUs' limits, for cpu-slosh.")
+@click.option("--rack", help="This host's group in the budget tree, if Ray has no label for it.")
+@click.option("--socket", "path", type=Path, help="Default: /run/raypower/keeper.sock.")
+@click.option("--state-dir", type=FOLDER, help="For its journal. Default: /var/lib/raypower.")
+def keeper(
+    group: str | None,
+    min_cap_w: float | None,
+    max_cap_w: float | None,
+    devices: tuple[str, ...],
+    cpus: bool,
+    rack: str | None,
+    path: Path | None,
+    state_dir: Path | None,
+) -> None:
+    """Write this host's caps for Ray, so that Ray needs no privilege.
+
+    Run it as root, as a service. `raypower doctor` lists the GPUs' ids.
+
+    \b
+    Examples:
+      sudo raypower keeper --group ray
+      sudo raypower keeper --group 100 --min-cap 400W --rack rack-a --cpus
+    """
+    from raypower.devices.registry import Hardware
+    from raypower.keeper import folder
+    from raypower.keeper.journal import JournalError
+    from raypower.keeper.launch import run_service
+    from raypower.keeper.rules import Rules
+
+    if min_cap_w and max_cap_w and min_cap_w > max_cap_w:
+        raise click.UsageError(f"--min-cap {min_cap_w:g} is above --max-cap {max_cap_w:g}")
+    if devices and (unknown := set(devices) - set(known := Hardware().gpu_ids())):
+        click.echo(f"warning: no GPU is {min(unknown)!r}; there are: {', '.join(known)}", err=True)
+    rules = Rules(
+        min_cap_w=min_cap_w,
+        max_cap_w=max_cap_w,
+        devices=devices or None,
+        cpus=cpus,
+        above_found=False,
+        group=rack,
+    )
+    state_dir = (state_dir or folder.SERVICE_FOLDER).absolute()
+    with mistakes(OSError, JournalError):
+        try:
+            run_service(
+                state_dir,
+                path or folder.service_socket() or folder.SERVICE_SOCKET,
+                _gid(group),
+                rules,
+            )
+        except BlockingIOError:
+            raise click.ClickException(f"another keeper already runs in {state_dir}") from None
+
+
+def _gid(group: str | None) -> int | None:
+    if group is None or group.isdecimal():
+        return None if group is None else int(group)
+    try:
+        return grp.getgrnam(group).gr_gid
+    except KeyError:
+        raise click.UsageError(f"this host has no group {group!r}") from None

@@ -1,0 +1,70 @@
+"""`raypower restore`. On one node, it needs only what the keeper needs."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from raypower.cli.connection import connected
+from raypower.cli.nodes import cluster_option, finish, refuse_address
+from raypower.cli.options import (
+    FOLDER,
+    address_option,
+    echo_json,
+    json_option,
+    plain,
+)
+
+
+@click.command()
+@cluster_option
+@click.option("--force", is_flag=True, help="Go on even if that exceeds an administrator's budget.")
+@click.option("--state-dir", type=FOLDER, help="The keeper service's, or Ray's RAYPOWER_STATE_DIR.")
+@address_option
+@json_option
+def restore(
+    cluster: bool, force: bool, state_dir: Path | None, address: str | None, as_json: bool
+) -> None:
+    """The off switch: put caps back as found, and keep running jobs off them.
+
+    On one node it needs no Ray, and no running keeper.
+
+    \b
+    Examples:
+      sudo raypower restore
+      raypower restore --cluster --force
+    """
+    if cluster and state_dir:
+        raise click.UsageError("--state-dir is for one node; leave it or --cluster out")
+    if cluster:
+        with connected(address) as line:
+            from raypower.cluster.client import command
+
+            answer = command(line, "restore", {"force": force}, start=True)
+    else:
+        from raypower.keeper.restore import restore_node
+
+        refuse_address()
+        answer = {"nodes": {"this": restore_node(force, state_dir)}}
+    show_restored(answer, as_json)
+
+
+def show_restored(answer: dict[str, Any], as_json: bool) -> None:
+    from raypower.devices.interface import is_simulated
+
+    blank: dict[str, Any] = {"devices": [], "folders": [], "warnings": [], "errors": []}
+    nodes = [blank | node for node in (*answer["nodes"].values(), *answer.get("departed", ()))]
+    devices = [(node["host"], device) for node in nodes for device in node["devices"]]
+    ok = not any(node["errors"] for node in nodes) and all(d["done"] for _, d in devices)
+    if as_json:
+        echo_json({"restored": ok, "nodes": nodes})
+    elif ok and not devices:
+        folders = sorted({folder for node in nodes for folder in node["folders"]})
+        click.echo(plain(f"No keeper holds a cap under {', '.join(folders)}."))
+        click.echo(
+            "If Ray or the keeper has another state folder, give it as --state-dir.", err=True
+        )
+    for host, device in [] if as_json else devices:
+        label = " (simulated)" if is_simulated(device["id"]) else ""
+        click.echo(plain(f"{host}: {device['id']}{label}: {device['outcome']}"))
+    finish(nodes, ok)
