@@ -102,7 +102,7 @@ def test_a_head_that_lost_its_budgets_lifts_none_unasked(tmp_path):
         ray.run("python", "-c", end)
         assert ray.cli("doctor", "--cluster")["ok"]
         assert ray.cli("status")["coordinator"] is None
-        (cluster.folder / "state/coordinator/coordinator.json").unlink()
+        (cluster.folder / "state/0/coordinator/coordinator.json").unlink()
         assert "run `raypower up CONFIG`" in ray.run("raypower", "up", check=False).stderr
         assert "add --force" in ray.run("raypower", "down", check=False).stderr
         assert ray.caps_w() == [500, 500]
