@@ -6,7 +6,8 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from raypower.cli.options import plain
-from raypower.cli.tables import Fields, milliseconds, number, table
+from raypower.cli.tables import milliseconds, number, table
+from raypower.report.fields import Fields
 from raypower.report.summary import describe_changes
 
 _CAUSES = {

@@ -5,8 +5,9 @@ from rich.table import Table
 from rich.text import Text
 
 from raypower.cli.options import plain
-from raypower.cli.tables import Fields, milliseconds, number, table
+from raypower.cli.tables import milliseconds, number, table
 from raypower.control.diagnosis import WORDS
+from raypower.report.fields import Fields
 from raypower.report.summary import describe_changes
 
 _DECISIONS_SHOWN = _STRAGGLERS_SHOWN = _LOANS_SHOWN = _ENDED_SHOWN = 3

@@ -1,13 +1,10 @@
 """Tables for a terminal. Whatever a user named stays plain text."""
 
 import sys
-from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
-
-Fields = dict[str, Any]
 
 _PIPE_WIDTH = 160
 

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from raypower.cluster.administration import Administration
 from raypower.cluster.arbiter import Arbiter
@@ -11,10 +10,9 @@ from raypower.cluster.levels import Level
 from raypower.cluster.messages import SIMULATED
 from raypower.cluster.sites import UNKNOWN_DEVICE
 from raypower.keeper.messages import DeviceReport, loan_id
+from raypower.report.fields import Fields
 
 _MOST_LOANS = 16
-
-Fields = dict[str, Any]
 
 
 def cluster_budgets(arbiter: Arbiter) -> list[Fields]:

@@ -2,9 +2,10 @@
 
 from raypower.cluster import view
 from raypower.cluster.arbiter import Arbiter
-from raypower.cluster.budget_view import Fields, cluster_budgets, job_budgets
+from raypower.cluster.budget_view import cluster_budgets, job_budgets
 from raypower.cluster.job import Job
 from raypower.cluster.messages import SIMULATED, Announcement, Bulletin
+from raypower.report.fields import Fields
 
 
 def announce(arbiter: Arbiter, announcement: Announcement, now_s: float) -> Bulletin:

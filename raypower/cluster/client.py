@@ -7,10 +7,10 @@ from typing import Any, Protocol
 import ray
 
 from raypower.cluster import actors, relay, view
-from raypower.cluster.budget_view import Fields
 from raypower.cluster.messages import PROTOCOL
 from raypower.config import ConfigError
 from raypower.keeper.doctor import BUDGET_CHECK
+from raypower.report.fields import Fields
 
 _POLL_S = 0.2
 

@@ -14,7 +14,7 @@ from ray.util import state as ray_state
 from ray.util.state.exception import RayStateApiException
 
 from raypower.cluster import actors, relay, view
-from raypower.cluster.budget_view import Fields
+from raypower.report.fields import Fields
 
 _POLL_S = 0.3
 _JOB_TIMEOUT_S = 180.0

@@ -7,10 +7,11 @@ import numpy as np
 import raypower
 from raypower.cluster.arbiter import Arbiter
 from raypower.cluster.attempt import Attempt
-from raypower.cluster.budget_view import Fields, cluster_budgets, job_budgets
+from raypower.cluster.budget_view import cluster_budgets, job_budgets
 from raypower.cluster.job import Job
 from raypower.cluster.levels import strays
 from raypower.cluster.messages import SIMULATED
+from raypower.report.fields import Fields
 
 SCHEMA = 1
 _TIMES = ("lead_s", "host_s", "forward_s", "backward_s", "wait_s")

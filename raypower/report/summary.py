@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from raypower.report.fields import Fields
 from raypower.report.record import Findings, Point, Record
 
 _COLD_POINTS, _BEFORE_POINTS, _AFTER_POINTS = 3, 3, 15
 _J_PER_KWH = 3.6e6
-
-Fields = dict[str, Any]
 
 
 def summarise(record: Record, price_per_kwh: float | None = None) -> Fields:

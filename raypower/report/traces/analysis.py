@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from raypower.control.values import Floats
+from raypower.report.fields import Fields
 from raypower.report.traces import files
 from raypower.report.traces.files import TraceError
 from raypower.report.traces.timeline import COLLECTIVE, COMPUTE, COPY, Timeline, reduce
@@ -18,8 +19,6 @@ _SAME_CLOCK_US = 500.0
 _AT_ONCE_US = 1000.0
 _SLOW, _LATE = 0.015, 0.02
 _ALIKE, _CLEAR = 0.8, 0.1
-
-Fields = dict[str, Any]
 
 
 @dataclass(frozen=True, eq=False)
