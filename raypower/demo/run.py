@@ -19,7 +19,8 @@ STEPS = 220
 _WARMUP_STEPS = 65
 # The first steps warm the GPUs, and a job's figures are medians over 30 steps.
 _BEFORE_STEPS = range(45, _WARMUP_STEPS)
-_AFTER_STEPS = range(STEPS - 35, STEPS - 1)
+_TUNED_STEPS = range(_WARMUP_STEPS + 15, STEPS - 1)
+_AFTER_STATES, _MEMORY_STEPS = 15, 35
 _BUDGET_PER_GPU_W = 600
 
 Job = dict[str, Any]
@@ -50,7 +51,9 @@ def run_demo(mode: Mode, on_state: Callable[[Job], None]) -> dict[str, Any]:
 
 def compare(history: list[Job]) -> dict[str, Any]:
     """The job's means late in its warm-up and at its end, and the changes between the two."""
-    before, after = _means(history, _BEFORE_STEPS), _means(history, _AFTER_STEPS)
+    tuned = _during(history, _TUNED_STEPS)
+    tuned = [job for job in tuned if not _shows_baseline(job)] or tuned
+    before, after = _means(_during(history, _BEFORE_STEPS)), _means(tuned[-_AFTER_STATES:])
     clocks_mhz = [gpu["clock_mhz"] for gpu in before["gpus"]]
     return {
         "clock_spread": max(clocks_mhz) / min(clocks_mhz) - 1,
@@ -94,10 +97,23 @@ def _train(cluster: LocalCluster, config: Config) -> Generator[Job, None, None]:
             driver.kill()
 
 
-def _means(history: list[Job], steps: range) -> dict[str, Any]:
+def _during(history: list[Job], steps: range) -> list[Job]:
     jobs = [job for job in history if job["step"] is not None and job["step"] in steps]
     if not jobs:
         raise ClusterError(f"no state was seen from step {steps[0]} to {steps[-1]}")
+    return jobs
+
+
+def _shows_baseline(job: Job) -> bool:
+    """`gpu-red` goes back to the first caps for a while when the machine's speed changes."""
+    turns = [decision for decision in job["decisions"] if "baseline" in decision["reason"]]
+    return bool(turns) and (
+        turns[-1]["reason"].startswith("measuring")
+        or job["step"] < turns[-1]["step"] + _MEMORY_STEPS
+    )
+
+
+def _means(jobs: list[Job]) -> dict[str, Any]:
     gpus = [
         {key: seen[0][key] for key in ("rank", "id", "node")}
         | {
