@@ -92,6 +92,8 @@ def _isolated_env(folder: Path) -> dict[str, str]:
         # On Linux too, this keeps Ray on 127.0.0.1, and from aiming a socket at a DNS server.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        # torch's store looks up a name for ::ffff:127.0.0.1, and glibc would ask a DNS server.
+        "RES_OPTIONS": "attempts:0",
         "RAY_AUTH_MODE": "token",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     }
