@@ -31,7 +31,8 @@ class _Client(JobSubmissionClient):
         query = {"node_id": node_id, "filename": name, "lines": -1}
         response = self._do_request("GET", "/api/v0/logs/file", params=query, timeout=30)
         with suppress(ValueError):
-            return dict(response.json()) if response.ok else None
+            # It is served as text with no charset, which `response.json()` takes for Latin-1.
+            return dict(json.loads(response.content)) if response.ok else None
         return None
 
 

@@ -51,7 +51,9 @@ def test_a_running_job_is_steered_through_the_dashboard_and_ray_job_stop_restore
     submit(ray, tmp_path, "stopped", "mode: observe", steps=10_000)
     eventually(lambda: ray.named("stopped").get("straggler") is not None, timeout_s=120)
     laptop = ("--address", ray.cluster.dashboard_url)
-    assert "is power-limited" in ray.run("raypower", "status", *laptop).stdout
+    status = ray.run("raypower", "status", *laptop).stdout
+    assert "is power-limited" in status
+    assert "Â" not in status and "°C, against" in " ".join(status.split())
     assert ray.cli("mode", "stopped", "gpu-realloc", *laptop)["phase"] == "balancing"
     [budget] = ray.cli("budget", "job:stopped", "1.1 kW", *laptop)["budgets"]
     assert (budget["status"], sum(ray.caps_w()) <= 1100) == ("in-force", True)
