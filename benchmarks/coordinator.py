@@ -9,7 +9,17 @@ import numpy as np
 import psutil
 
 from benchmarks.common import table
-from raypower.cluster.messages import Crew, Heartbeat, JobSpec, Member, Reply, Step, pack, unpack
+from raypower.cluster.messages import (
+    PROTOCOL,
+    Crew,
+    Heartbeat,
+    JobSpec,
+    Member,
+    Reply,
+    Step,
+    pack,
+    unpack,
+)
 from raypower.control.ledger import HEARTBEAT_S
 from raypower.demo.local_cluster import local_cluster
 from raypower.devices.interface import Telemetry
@@ -98,7 +108,7 @@ def replay(nodes: int) -> list[str]:
         for rack in range(nodes // RACK_NODES + 1)
     }
     up = {
-        "protocol": 1,
+        "protocol": PROTOCOL,
         "verb": "up",
         "arguments": {"settings": {"budget_w": gpus * 560, "groups": racks}},
     }

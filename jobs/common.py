@@ -39,4 +39,5 @@ def fit(trainer: TorchTrainer, config: Path, **settings: Any) -> None:
     except raypower.ConfigError as error:
         raise click.ClickException(str(error)) from None
     loss = trainer.fit().return_value
-    click.echo(f"last loss{' (simulated GPUs)' if settings else ''}: {loss!r}")
+    label = " (simulated GPUs)" if settings.get("devices") == "simulated" else ""
+    click.echo(f"last loss{label}: {loss!r}")

@@ -6,12 +6,7 @@ import click
 
 from raypower.cli.connection import connected
 from raypower.cli.nodes import cluster_option, finish, refuse_address
-from raypower.cli.options import (
-    address_option,
-    echo_json,
-    json_option,
-    plain,
-)
+from raypower.cli.options import address_option, echo_json, json_option, plain
 
 
 @click.command()

@@ -5,11 +5,7 @@ from pathlib import Path
 
 import click
 
-from raypower.cli.options import (
-    FOLDER,
-    WATTS,
-    mistakes,
-)
+from raypower.cli.options import FOLDER, WATTS, mistakes
 
 
 @click.command()

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import click
 
@@ -59,8 +59,8 @@ def mistakes(*kinds: type[Exception]) -> Iterator[None]:
         raise click.ClickException(plain(str(error))) from None
 
 
-def echo_json(result: object) -> None:
-    click.echo(json.dumps(result))
+def echo_json(result: object, file: TextIO | None = None) -> None:
+    click.echo(json.dumps(result), file=file)
 
 
 def plain(text: str) -> str:

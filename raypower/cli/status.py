@@ -1,6 +1,5 @@
 """`raypower status`."""
 
-import json
 import sys
 import time
 from contextlib import suppress
@@ -8,7 +7,7 @@ from contextlib import suppress
 import click
 
 from raypower.cli.connection import connected
-from raypower.cli.options import address_option, json_option
+from raypower.cli.options import address_option, echo_json, json_option
 
 _WATCH_PERIOD_S = 2.0
 
@@ -32,7 +31,7 @@ def status(address: str | None, watch: bool, as_json: bool) -> None:
         while True:
             now = line.state()
             if as_json:
-                click.echo(json.dumps(now), file=stdout)
+                echo_json(now, stdout)
             else:
                 if watch and console.is_terminal:
                     console.clear()

@@ -149,14 +149,16 @@ class Steering:
         return list(dict.fromkeys(advice))
 
     def under_floor(self) -> int:
-        holds = (self._sites[gpu.node].device(gpu.id).hold for gpu in self.gpus)
-        return sum(1 for hold in holds if hold and not hold.lost and hold.high_w < hold.floor_w - 1)
+        holds = filter(None, self._current_holds())
+        return sum(not hold.lost and hold.high_w < hold.floor_w - 1 for hold in holds)
 
     @property
     def is_let_go(self) -> bool:
         """Whether a keeper has seen one of the workers exit."""
-        holds = (self._sites[gpu.node].device(gpu.id).hold for gpu in self.gpus)
-        return any(hold is None or hold.owner != self.owner for hold in holds)
+        return any(hold is None or hold.owner != self.owner for hold in self._current_holds())
+
+    def _current_holds(self) -> Iterable[Hold | None]:
+        return (self._sites[gpu.node].device(gpu.id).hold for gpu in self.gpus)
 
     def borrows(self, node: str) -> bool:
         refused = (self.owner, loan_id(node)) in self._sites[node].refused
