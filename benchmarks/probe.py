@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import nn
 
 from benchmarks.common import table
-from raypower.train.probe import Probe
+from raypower.probe.probe import Probe
 from raypower.train.sender import Sender
 
 CPU, LAYERS, ROUNDS, BLOCK_STEPS, LONG_STEPS = torch.device("cpu"), 32, 150, 10, 100_000

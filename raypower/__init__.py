@@ -10,8 +10,8 @@ from raypower import lazy
 if TYPE_CHECKING:
     from raypower.cluster.client import pause, resume, set_budget, set_mode, state
     from raypower.config import Config, ConfigError
+    from raypower.probe.manual import mark, step, watch
     from raypower.train.attach import attach
-    from raypower.train.manual import mark, step, watch
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,7 +33,7 @@ __getattr__ = lazy.names(
     {
         "attach": "raypower.train.attach",
         **dict.fromkeys(("Config", "ConfigError"), "raypower.config"),
-        **dict.fromkeys(("mark", "step", "watch"), "raypower.train.manual"),
+        **dict.fromkeys(("mark", "step", "watch"), "raypower.probe.manual"),
         **dict.fromkeys(
             ("pause", "resume", "set_budget", "set_mode", "state"), "raypower.cluster.client"
         ),

@@ -7,6 +7,7 @@ from rich.text import Text
 from raypower.cli.options import plain
 from raypower.cli.tables import milliseconds, number, table
 from raypower.control.diagnosis import WORDS
+from raypower.control.kinds import Kind
 from raypower.report.fields import Fields
 from raypower.report.summary import describe_changes
 
@@ -64,11 +65,14 @@ def _job(job: Fields) -> RenderableType:
     ]
     if job["summary"]:
         return Group(*lines, plain(job["summary"]), plain(f"record: {job['record']}"), "")
+    # A coordinator of the first release has no such field.
+    if job.get("control"):
+        lines.append(plain(f"control: {job['control']}, as {job['control_reason']}"))
     if job["step_s"] is not None:
+        step = f"step {job['step']}, {milliseconds(job['step_s'])} ms"
         straggler = "none stands out" if job["straggler"] is None else f"rank {job['straggler']}"
-        lines.append(
-            f"step {job['step']}, {milliseconds(job['step_s'])} ms; straggler: {straggler}"
-        )
+        can_tell = job.get("control") != Kind.UNIFORM.value
+        lines.append(f"{step}; straggler: {straggler}" if can_tell else step)
     if job["restarts"]:
         lines.append(f"worker restarts: {job['restarts']}")
     for own in job["budgets"][:_GPUS_SHOWN]:

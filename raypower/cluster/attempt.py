@@ -1,21 +1,24 @@
 """The coordinator's side of one group of workers, from their start to their exit."""
 
+import math
 from collections import deque
 from typing import NamedTuple
 
 import numpy as np
 
+from raypower.blindness import Blindness
+from raypower.cluster.energy import EnergyMeter
 from raypower.cluster.messages import Crew, Orders, Step, Verdict
 from raypower.cluster.samples import StepTable, marks_of
 from raypower.cluster.sites import Site
-from raypower.control import Gpu, Sample
+from raypower.control import Gpu, Sample, kinds
 from raypower.control.recent import Recent
 from raypower.control.values import Floats
 from raypower.keeper.messages import DeviceReport
 
 _LIFELESS_S = 30.0
-_NO_MARKS_S = 120.0
-_UNLIKE_STEPS = 20
+# Steps have stopped after this long without one, or after this many steps' time if that is longer.
+_NO_STEPS_S, _NO_STEPS = 120.0, 3
 _PHASE_STEPS = 9
 
 
@@ -43,13 +46,32 @@ class Attempt:
         self.began_s = self._heard_s = self._stepped_s = now_s
         self._table = StepTable(crew.world_size)
         self._phases: deque[list[Step]] = deque(maxlen=_PHASE_STEPS)
-        self._unlike_steps = self._awaited = 0
+        self._awaited = 0
+        self._step_s = 0.0
+        self._signal = kinds.Signal()
+        self._problem_s = -math.inf
+        self.meter = EnergyMeter(crew.world_size)
 
     def is_live(self, now_s: float) -> bool:
         return not self.ended and now_s - self._heard_s < _LIFELESS_S
 
-    def lacks_marks(self, now_s: float) -> bool:
-        return self.is_live(now_s) and now_s - self._stepped_s > _NO_MARKS_S
+    def lacks_steps(self) -> bool:
+        """Whether it has gone on for long with none, when it was last heard."""
+        return self._heard_s - self._stepped_s > max(_NO_STEPS_S, _NO_STEPS * self._step_s)
+
+    @property
+    def control(self) -> kinds.Control:
+        """The best that its steps allow."""
+        has_lost_probe = self._problem_s >= self._stepped_s
+        return kinds.BUDGET_ONLY if has_lost_probe or self.lacks_steps() else self._signal.control
+
+    @property
+    def is_uniform(self) -> bool:
+        return self._signal.control.kind is kinds.Kind.UNIFORM
+
+    @property
+    def has_all_ranks(self) -> bool:
+        return len(self.ranks) == self.world_size
 
     def hear(self, site: Site, crew: Crew, now_s: float) -> list[Sample]:
         """Take one node's news. Returns the steps that it completes."""
@@ -60,15 +82,17 @@ class Attempt:
                 self.ranks[member.rank] = Rank(site, member.device)
             if not self.ended or member.ended:
                 self.devices[member.rank] = site.device(member.device)
+                self.meter.see(member.rank, self.devices[member.rank].telemetry.power_w, now_s)
             if member.problem and not self.problem:
                 self.problem = f"rank {member.rank}: {member.problem}"
+                self._problem_s = now_s
             self.ended |= member.ended
             if member.steps:
                 self.has_steps, self._stepped_s = True, now_s
             for step in member.steps:
                 if parts := self._table.add(member.rank, step):
                     complete.append(parts)
-        return [self._sample(parts) for parts in complete]
+        return [sample for parts in complete if (sample := self._sample(parts))]
 
     def owner(self, turn: int) -> str:
         return f"{self.id}#{turn}"
@@ -81,7 +105,7 @@ class Attempt:
 
     def held_gpus(self, owner: str) -> list[Gpu] | None:
         """None until every rank's device is held for this owner."""
-        if len(self.ranks) < self.world_size:
+        if not self.has_all_ranks:
             return None
         # Every heartbeat asks. Going on from the last rank awaited keeps that linear.
         for _ in range(self.world_size):
@@ -120,28 +144,45 @@ class Attempt:
         phases_s = np.array(flat, dtype=float).reshape(len(steps), self.world_size, -1)
         return np.asarray(phases_s[0] if len(steps) == 1 else np.median(phases_s, axis=0))
 
-    def _sample(self, parts: list[Step]) -> Sample:
+    def sensed(self) -> Sample:
+        """The latest caps and sensors, with no step."""
+        caps_w = [self.devices[index].cap_w for index in range(self.world_size)]
+        return self._with_sensors(math.nan, np.empty((self.world_size, 0)), caps_w)
+
+    def _sample(self, parts: list[Step]) -> Sample | None:
+        """None for a step that lacks the marks that the job's others have."""
         self.step = parts[0].number
-        self._phases.append(parts)
+        self._step_s = float(np.median([part.step_s for part in parts]))
         marks_s = marks_of(parts)
-        self._unlike_steps = 0 if marks_s.size else self._unlike_steps + 1
-        if self._unlike_steps == _UNLIKE_STEPS:
-            self.problem = self.problem or (
-                "the ranks pass different numbers of marks, as pipeline stages do; "
-                "raypower can balance only ranks that run the same model"
-            )
+        self._signal.see(self._allowed_by(parts, marks_s))
+        if not self.is_uniform and not marks_s.size:
+            return None
+        if self.is_uniform and self.world_size > 1:
+            marks_s = marks_s[:, :0]
+        self._phases.append(parts)
+        sample = self._with_sensors(self._step_s, marks_s, [part.cap_w for part in parts])
+        self.recent.add(sample)
+        return sample
+
+    def _allowed_by(self, parts: list[Step], marks_s: Floats) -> kinds.Control:
+        if self.world_size == 1:
+            return kinds.uniform(Blindness.ONE_GPU)
+        if marks_s.size:
+            return kinds.PER_GPU
+        reasons = (part.blindness for part in parts if part.blindness)
+        return kinds.uniform(next(reasons, Blindness.UNLIKE_RANKS))
+
+    def _with_sensors(self, step_s: float, marks_s: Floats, caps_w: list[float | None]) -> Sample:
         sensors = [self.devices[index].telemetry for index in range(self.world_size)]
         readings = [(s.power_w, s.clock_mhz, s.temp_c) for s in sensors]
         power_w, clock_mhz, temp_c = np.array(readings, dtype=float).T
-        sample = Sample(
-            step=self.step,
-            step_s=float(np.median([part.step_s for part in parts])),
+        return Sample(
+            step=self.step or 0,
+            step_s=step_s,
             marks_s=marks_s,
-            cap_w=np.array([part.cap_w for part in parts], dtype=float),
+            cap_w=np.array(caps_w, dtype=float),
             power_w=power_w,
             clock_mhz=clock_mhz,
             temp_c=temp_c,
             throttle=[("external",) if s.enforced_w else s.throttle for s in sensors],
         )
-        self.recent.add(sample)
-        return sample

@@ -12,6 +12,7 @@ def announce(arbiter: Arbiter, announcement: Announcement, now_s: float) -> Bull
     """Take a driver's word, and answer with its job's warnings and the record's new lines."""
     job = arbiter.job(announcement.job, now_s)
     if announcement.outcome and not job.driver.outcome:
+        job.record_sensors(now_s)
         note(job, cluster_budgets(arbiter), now_s)
     job.hear_driver(announcement, now_s)
     epoch, received = announcement.received
@@ -28,11 +29,11 @@ def update(arbiter: Arbiter, now_s: float) -> None:
 
 def note(job: Job, levels: list[Fields], now_s: float) -> None:
     attempt = job.attempt
-    if attempt is None or (picture := attempt.recent.picture()) is None:
+    if attempt is None or not attempt.has_all_ranks:
         return
     ranks = [attempt.ranks[index] for index in range(attempt.world_size)]
     gpus = [(name, site.key.removesuffix(SIMULATED), site.host) for site, name in ranks]
     wide = [budget for budget in levels + job_budgets(job) if budget["level"] != "node"]
     counted = all(device.telemetry.energy_j for device in attempt.devices.values())
     findings = view.describe_findings(job, now_s) | {"mode": job.config.mode, "counters": counted}
-    job.recorder.note_findings(gpus, picture, wide, findings, now_s)
+    job.recorder.note_findings(gpus, attempt.recent.picture(), wide, findings, now_s)

@@ -24,7 +24,7 @@ from raypower.config import Config, ConfigError
 from raypower.control.diagnosis import diagnose
 from raypower.control.ledger import Ledger, Seat
 from raypower.control.recent import Recent
-from raypower.control.values import Floats
+from raypower.control.values import Floats, Sample
 from raypower.report.recorder import Recorder
 
 _DRIVER_SILENCE_S = 10.0
@@ -91,17 +91,22 @@ class Job:
         attempt = self._attempt_of(crew, now_s)
         samples = attempt.hear(site, crew, now_s)
         self._judge(attempt, site, heartbeat, crew, now_s)
+        self.recorder.add_energy(attempt.meter.take_j())
         for sample in samples:
-            balances = not (self.is_frozen or attempt.problem)
-            if self.steering and balances and (decision := self.steering.observe(sample)):
-                self.settle(decision.reason, now_s)
-            tuned_from_w = self.steering.controller.baseline_w if self.steering else None
-            self.recorder.see(sample, attempt.recent, tuned_from_w, now_s)
+            self._follow(attempt, sample, now_s)
+            self.recorder.see(sample, attempt.recent, self._baseline_w, now_s)
+        if self.recorder.is_overdue(now_s):
+            self.record_sensors(now_s)
         steering, wanted_w = self.steering, {}
         if steering and not self.is_frozen:
             wanted_w = steering.wanted_w(site.key, (member.rank for member in crew.members))
         borrow = bool(steering and steering.borrows(site.key))
         return attempt.orders(self.changes.turn, self.config.mode != "observe", borrow), wanted_w
+
+    def record_sensors(self, now_s: float) -> None:
+        """Put the energy so far on record, where no step has done that."""
+        if self.attempt and self.attempt.has_all_ranks:
+            self.recorder.see_sensors(self.attempt.sensed(), self._baseline_w, now_s)
 
     def tend(self, now_s: float) -> None:
         # Silence alone ends nothing: the job may well be running, under its budget.
@@ -169,7 +174,9 @@ class Job:
             return None
         devices = sorted(self.attempt.devices.items())
         nominal_mhz = [device.telemetry.nominal_mhz for _, device in devices]
-        return diagnose(self.attempt.recent.picture(), nominal_mhz)
+        steering = self.steering
+        slowdown = steering.controller.unspent_slowdown if steering else self.config.max_slowdown
+        return diagnose(self.attempt.recent.picture(), nominal_mhz, slowdown)
 
     def warnings(self, now_s: float) -> list[str]:
         attempt = self.attempt
@@ -182,16 +189,27 @@ class Job:
         warnings = self.steering.advice(self.is_frozen) if self.steering else []
         if self.config.mode == "observe" and (self.config.budget_w or self.config.node_budget_w):
             warnings.append("observe mode keeps no budget; for that, set mode to gpu-realloc")
-        if attempt.lacks_marks(now_s):
-            warnings.append(
-                "no marks have arrived for minutes, so nothing is balanced. If it is "
-                "training, call "
-                "raypower.watch(model), or raypower.mark() and raypower.step()"
-            )
+        control = attempt.control
+        # Before its first steps, every job is budget-only.
+        if control.remedy and (attempt.is_uniform or attempt.lacks_steps()):
+            warnings.append(f"its control is only {control.kind.value}, as {control.reason}")
         warnings += [device.error for device in attempt.devices.values() if device.error]
         for site in {rank.site.key: rank.site for rank in attempt.ranks.values()}.values():
             warnings += site.warnings
         return list(dict.fromkeys(warnings))[:_DECISIONS_KEPT]
+
+    @property
+    def _baseline_w(self) -> Floats | None:
+        return self.steering.controller.baseline_w if self.steering else None
+
+    def _follow(self, attempt: Attempt, sample: Sample, now_s: float) -> None:
+        if self.steering is None or self.is_frozen or attempt.problem:
+            return
+        if self.steering.set_uniform(attempt.is_uniform):
+            control = attempt.control
+            self.settle(f"its control is now {control.kind.value}, as {control.cause}", now_s)
+        if decision := self.steering.observe(sample):
+            self.settle(decision.reason, now_s)
 
     @property
     def _lesson(self) -> str:

@@ -49,7 +49,8 @@ class Worker(Struct, kw_only=True, frozen=True):
 class Step(Struct, array_like=True, gc=False):
     """One rank's step. `start_s` is on its node's monotonic clock; the agent adds `cap_w`.
 
-    `phases_s` is its forward pass, backward pass, and wait at the last collective.
+    `phases_s` is its forward pass, backward pass, and wait at the last collective. A step with
+    no marks has in `blindness` the value of a `Blindness`, which may be a later release's.
     """
 
     number: int
@@ -58,6 +59,7 @@ class Step(Struct, array_like=True, gc=False):
     marks_s: tuple[float, ...]
     phases_s: tuple[float | None, float | None, float | None] = (None, None, None)
     cap_w: float | None = None
+    blindness: str | None = None
 
 
 class Batch(Struct, kw_only=True):

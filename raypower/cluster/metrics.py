@@ -72,7 +72,7 @@ class ClusterGauges:
                 continue
             stragglers = (job.diagnosis() or {}).get("stragglers")
             last = stragglers[0]["rank"] if stragglers else -1
-            lead_s = float(picture.lead_s.max())
+            lead_s = float(picture.lead_s.max()) if picture.has_marks else None
             self._jobs.set(tags, 1, picture.step_s, lead_s, last, len(job.warnings(now_s)))
             budgets += [(budget, *tags) for budget in job_budgets(job)[:1]]
         for budget, name, simulated in budgets:

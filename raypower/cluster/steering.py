@@ -63,6 +63,13 @@ class Steering:
     def shortfall_w(self, budget: OwnBudget) -> float:
         return self._ledger.shortfall_w((self.owner, budget.node))
 
+    def set_uniform(self, is_uniform: bool) -> bool:
+        """Returns whether that is a change."""
+        if not self.controller.has_shares or is_uniform == self.controller.is_uniform:
+            return False
+        self.controller.set_uniform(is_uniform)
+        return True
+
     def observe(self, sample: Sample) -> Decision | None:
         if not self.controller.has_shares:
             return None
@@ -123,7 +130,12 @@ class Steering:
     def advice(self, paused: bool) -> list[str]:
         advice, config = self._advisor.advice(), self.config
         ceiling_w = self.controller.bounds.ceiling_w
-        if config.mode != "gpu-red" and np.allclose(self.controller.baseline_w, ceiling_w):
+        if config.mode != "gpu-red" and self.controller.is_uniform:
+            advice.append(
+                f"with one cap for all, {config.mode} keeps the budget and gains no speed by "
+                "balancing; gpu-red would save energy"
+            )
+        elif config.mode != "gpu-red" and np.allclose(self.controller.baseline_w, ceiling_w):
             advice.append(
                 f"every GPU is already at its ceiling, so {config.mode} can only lower "
                 "the leaders, "

@@ -64,7 +64,10 @@ def describe_job(job: Job, now_s: float) -> Fields:
 
 
 def describe_findings(job: Job, now_s: float) -> Fields:
+    control = job.attempt.control if job.attempt else None
     return {
+        "control": control.kind.value if control else None,
+        "control_reason": control.reason if control else None,
         "warnings": job.warnings(now_s),
         "diagnosis": job.diagnosis(),
         "proof": job.steering.controller.proof if job.steering else job.proof,

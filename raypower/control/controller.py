@@ -10,7 +10,8 @@ from raypower.config import Config, ConfigError, with_changes
 from raypower.control.adaptive import Adaptive
 from raypower.control.baseline import Baseline
 from raypower.control.bounds import Bounds, Outside
-from raypower.control.lateness import read
+from raypower.control.common_cap import CommonCap
+from raypower.control.lateness import read, read_unmarked
 from raypower.control.lit_silicon import LitSilicon
 from raypower.control.proof import Proof
 from raypower.control.values import Decision, Floats, Gpu, Sample
@@ -38,11 +39,7 @@ class Controller:
         self._tuned_w, self._has_moved = self._found_w, False
         self._baseline = Baseline(self._found_w)
         self._proof = Proof(config.proof_block_s) if config.prove else None
-        self._policy = (
-            Adaptive(config, self._gpus, self._baseline)
-            if config.policy == "adaptive"
-            else LitSilicon(config, self._gpus)
-        )
+        self._policy: Adaptive | LitSilicon | CommonCap = self._balancing_policy(config)
         self._bind(config, Outside())
 
     @property
@@ -79,7 +76,9 @@ class Controller:
 
         A sample with unusable values is passed over. One of the wrong shape raises `ValueError`.
         """
-        reading = read(sample, self._checked_marks_s(sample))
+        marks_s = self._checked_marks_s(sample)
+        is_uniform = isinstance(self._policy, CommonCap)
+        reading = read_unmarked(sample) if is_uniform else read(sample, marks_s)
         if self._config.mode == "observe" or reading is None:
             return None
         before_w = self.caps_w
@@ -96,6 +95,11 @@ class Controller:
         if np.abs(self.caps_w - before_w).max() <= 1e-6:
             return None
         return Decision(step=sample.step, caps_w=self.caps_w, reason=reason)
+
+    def _balancing_policy(self, config: Config) -> Adaptive | LitSilicon:
+        if config.policy == "adaptive":
+            return Adaptive(config, self._gpus, self._baseline)
+        return LitSilicon(config, self._gpus)
 
     def _bind(self, config: Config, outside: Outside) -> None:
         self._bounds = Bounds(config, self._gpus, outside)

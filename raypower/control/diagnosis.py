@@ -6,17 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from raypower.control.gains import Gains
 from raypower.control.recent import Picture
 from raypower.control.values import Floats
 
 _FEWEST_STEPS = 10
 _MOST_STRAGGLERS = 8
 # Real, and too small to matter: a share of the time to a mark, and of the step for a host.
-_TRIVIAL, _TRIVIAL_HOST = 0.001, 0.003
+_TRIVIAL, _TRIVIAL_HOST = 0.004, 0.003
 _HOT_C = 85.0
 _SPEED_PER_CLOCK = 0.85
-# The range of the public sweeps, how it grows as a GPU is slowed, and a waiting GPU's draw.
-_ELASTICITIES, _BEND, _WAITING_SHARE = (0.2, 0.8), 1.5, 0.25
 
 WORDS = {
     "power": "is power-limited",
@@ -29,29 +28,35 @@ WORDS = {
 
 
 def diagnose(
-    picture: Picture | None, nominal_mhz: Sequence[float | None] | None = None
+    picture: Picture | None,
+    nominal_mhz: Sequence[float | None] | None = None,
+    max_slowdown: float = 0.0,
 ) -> dict[str, Any] | None:
-    """As plain values; docs/state.md describes them. None until there are steps enough."""
+    """As plain values; docs/state.md describes them. None until there are steps enough.
+
+    `max_slowdown` is the speed that `gpu-red` could still give up.
+    """
     if picture is None or picture.steps < _FEWEST_STEPS:
         return None
-    case = _Case(picture, nominal_mhz)
-    found = [case.explain(index) for index in case.stragglers()]
-    if not found:
-        summary = "No GPU stands out from the noise, so balancing has nothing to gain."
-        return {"summary": summary, "stragglers": [], "gains": None}
-    first = found[0]
-    summary = f"Rank {first['rank']} {WORDS[first['cause']]}. "
-    if first["cause"] == "host":
-        summary += "Watts cannot cure that, so there is nothing to gain: look at its data loader."
-        return {"summary": summary, "stragglers": found, "gains": None}
-    gains = case.gains(can_hasten=first["cause"] not in ("thermal", "external"))
-    low, high = gains["gpu-red"]
-    summary += f"gpu-red may save {-high:.1%} to {-low:.1%} of power; "
-    if speed := gains["gpu-realloc"]:
-        summary += f"under a budget, gpu-realloc or cpu-slosh may gain {speed:.1%} of speed."
+    found = []
+    gains = Gains(slack=0.0, max_slowdown=max_slowdown, can_hasten=False)
+    if len(picture.lead_s) == 1:
+        finding = "One GPU has no straggler."
+    elif not picture.has_marks:
+        finding = "Only whole steps are seen, so no straggler can be named."
     else:
-        summary += "more watts would not speed it up."
-    return {"summary": summary, "stragglers": found, "gains": gains}
+        case = _Case(picture, nominal_mhz)
+        found = [case.explain(index) for index in case.stragglers()]
+        finding = "No GPU stands out from the noise, so balancing has nothing to gain."
+        if found:
+            cause = found[0]["cause"]
+            finding = f"Rank {found[0]['rank']} {WORDS[cause]}."
+            if cause == "host":
+                finding += " Watts cannot cure that: look at its data loader."
+            else:
+                gains = Gains(case.slack(), max_slowdown, cause not in ("thermal", "external"))
+    summary = " ".join([finding, *gains.sentences()])
+    return {"summary": summary, "stragglers": found, "gains": gains.fields()}
 
 
 class _Case:
@@ -68,14 +73,17 @@ class _Case:
         # The lower median, so that one of two can stand out.
         usual_s = np.sort(picture.start_s)[(count - 1) // 2]
         self._held_s = picture.start_s - usual_s
+        usual_lateness = np.sort(picture.lateness)[(count - 1) // 2]
+        slowness = np.fmax(self._deficit, (1 + picture.lateness) / (1 + usual_lateness) - 1)
         self._is_held = (
             (self._held_s > max(2 * chance * picture.start_error_s, _TRIVIAL_HOST * picture.step_s))
             & (
                 self._held_s
                 > 0.5 * (picture.lateness - np.median(picture.lateness)) * picture.arrival_s
             )
-            # The optimizer runs before the first mark, and a low clock slows that too.
-            & (picture.start_s > usual_s * (1.2 + np.nan_to_num(self._deficit)))
+            # The optimizer runs before the first mark, and so may other work that the probe does
+            # not see. A slow GPU is as late with that as with the rest.
+            & (picture.start_s > usual_s * (1.2 + np.maximum(slowness, 0.0)))
         )
 
     def stragglers(self) -> list[int]:
@@ -88,19 +96,13 @@ class _Case:
     def explain(self, index: int) -> dict[str, Any]:
         return {"rank": index, "cause": self._cause(index), "evidence": self._evidence(index)}
 
-    def gains(self, can_hasten: bool) -> dict[str, Any]:
+    def slack(self) -> float:
+        """The share by which the mean GPU is ahead of the last."""
         # Under FSDP a lead levels off, and the clocks show more of the difference.
         by_clock = _SPEED_PER_CLOCK * np.nan_to_num(self._deficit)
         last = int(self._late.argmax())
         ahead = np.maximum(self._late[last] - self._late, by_clock[last] - by_clock)
-        slack = float(np.clip(ahead, 0, 0.5).mean())
-        # A leader draws less at a lower cap, and loses the wait in which it drew least.
-        before = 1 + slack * _WAITING_SHARE
-        power = [
-            (1 + slack) ** (1 - 1 / min(e + _BEND * slack, 0.9)) / before - 1 for e in _ELASTICITIES
-        ]
-        speed = slack if can_hasten else 0.0
-        return {"gpu-red": power, "gpu-realloc": speed, "cpu-slosh": speed}
+        return float(np.clip(ahead, 0, 0.5).mean())
 
     def _cause(self, index: int) -> str:
         reasons, deficit = self._picture.throttle[index], self._deficit[index]

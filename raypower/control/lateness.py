@@ -47,20 +47,30 @@ class Reading:
 
 def read(sample: Sample, marks_s: Floats) -> Reading | None:
     """None if any GPU's marks or cap are missing or impossible."""
-    cap_w = _positive(sample.cap_w, len(marks_s))
-    if marks_s.size == 0 or np.isnan(cap_w).any() or not 0 < sample.step_s < math.inf:
+    if marks_s.size == 0 or (marks_s < 0).any() or np.isinf(marks_s).any():
         return None
-    if (marks_s < 0).any() or np.isinf(marks_s).any():
+    late = lateness_of(marks_s)
+    if late is None:
         return None
-    if (late := lateness_of(marks_s)) is None:
+    return _reading(sample, *late, held=held_by_host(marks_s, sample.step_s))
+
+
+def read_unmarked(sample: Sample) -> Reading | None:
+    """Only the step's time and the sensors, as if all GPUs had arrived together."""
+    lateness = np.zeros(np.shape(sample.cap_w))
+    return _reading(sample, lateness, sample.step_s, held=lateness.astype(bool))
+
+
+def _reading(sample: Sample, lateness: Floats, total_s: float, held: Flags) -> Reading | None:
+    cap_w = _positive(sample.cap_w, len(lateness))
+    if np.isnan(cap_w).any() or not 0 < sample.step_s < math.inf:
         return None
-    lateness, total_s = late
     return Reading(
         step=sample.step,
         step_s=sample.step_s,
         cap_w=cap_w,
         lateness=lateness,
-        held=held_by_host(marks_s, sample.step_s),
+        held=held,
         arrival_s=(1 + lateness) * total_s,
         power_w=_positive(sample.power_w, len(cap_w)),
         clock_mhz=_positive(sample.clock_mhz, len(cap_w)),

@@ -39,6 +39,10 @@ class Picture:
     temp_c: Floats
     throttle: list[tuple[str, ...] | None]
 
+    @property
+    def has_marks(self) -> bool:
+        return bool(self.marks_s.size)
+
 
 class Recent:
     def __init__(self, aggregate: Aggregate = "sum") -> None:
@@ -52,14 +56,23 @@ class Recent:
 
     def add(self, sample: Sample) -> None:
         marks_s = np.asarray(sample.marks_s, dtype=float)
-        lead_s = leads_s(marks_s, self._aggregate)
-        late = None if lead_s is None else lateness_of(marks_s)
-        if lead_s is None or late is None or not 0 < sample.step_s < math.inf:
+        lead_s = lateness = None
+        if marks_s.size:
+            lead_s = leads_s(marks_s, self._aggregate)
+            late = None if lead_s is None else lateness_of(marks_s)
+            if late is None:
+                return
+            lateness = late[0]
+        if not 0 < sample.step_s < math.inf:
             return
-        rows = np.full((6, len(lead_s)), np.nan)
+        # Steps with marks and steps without have no median in common.
+        if bool(marks_s.size) != bool(self._marks_s.size):
+            self._rows.clear()
+            self._steps_s.clear()
+        rows = np.full((6, len(marks_s)), np.nan)
         start_s = marks_s[:, 0] if marks_s.shape[1] > 1 else None
         sensors = (sample.power_w, sample.clock_mhz, sample.temp_c)
-        for row, values in enumerate((lead_s, late[0], start_s, *sensors)):
+        for row, values in enumerate((lead_s, lateness, start_s, *sensors)):
             if values is not None:
                 rows[row] = values
         self._rows.append(rows)

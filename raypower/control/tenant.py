@@ -6,6 +6,7 @@ import numpy as np
 
 from raypower.config import Config
 from raypower.control.bounds import Bounds
+from raypower.control.common_cap import CommonCap
 from raypower.control.controller import Controller
 from raypower.control.limits import Limit, Places
 from raypower.control.tree import Demand
@@ -38,6 +39,12 @@ class TenantController(Controller):
     def baseline_w(self) -> Floats:
         return self._baseline.caps_w
 
+    @property
+    def unspent_slowdown(self) -> float:
+        """Once `gpu-red` has moved the caps, the steps have had their slowdown."""
+        is_spent = self._config.mode == "gpu-red" and self._has_moved
+        return 0.0 if is_spent else self._config.max_slowdown
+
     def set_shares(self, shares: Sequence[Limit]) -> None:
         self._bind(self._config, self._outside._replace(shares=shares))
         if self._start_w is not None and not self.has_shares:
@@ -46,6 +53,22 @@ class TenantController(Controller):
                 self._tuned_w, self._has_moved, self.is_resumed = fitted_w, True, True
                 self._policy.resume()
         self.has_shares = True
+
+    @property
+    def is_uniform(self) -> bool:
+        return isinstance(self._policy, CommonCap)
+
+    def set_uniform(self, is_uniform: bool) -> None:
+        """Change to one cap for all, or to one for each GPU, and begin again from the baseline."""
+        if is_uniform:
+            self._policy = CommonCap(self._config, self._gpus, self._baseline)
+        else:
+            self._policy = self._balancing_policy(self._config)
+        # A common cap that an earlier controller found still holds.
+        if is_uniform and self.is_resumed and self._has_moved and self._is_level():
+            self._policy.resume()
+        else:
+            self.untune()
 
     def untune(self) -> bool:
         """Go back to the baseline. Returns whether that is a change."""
@@ -58,6 +81,10 @@ class TenantController(Controller):
             return False
         self._bind(self._config, self._outside._replace(pinned_w=pinned_w))
         return True
+
+    def _is_level(self) -> bool:
+        level_w = np.clip(self._tuned_w.max(), self._bounds.floor_w, self._baseline.caps_w)
+        return bool(np.abs(self._tuned_w - level_w).max() <= 1)
 
     def demand(self, places: Places) -> Demand:
         """`places` are those of its GPUs in the tree."""

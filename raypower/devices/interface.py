@@ -5,8 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
 
-from msgspec import Struct
-
 if TYPE_CHECKING:
     from raypower.devices.cpu import Cpus
 
@@ -22,7 +20,8 @@ class DeviceError(Exception):
     """A device is missing, or refused a read or a write."""
 
 
-class Telemetry(Struct, frozen=True, kw_only=True, gc=False):
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Telemetry:
     """A device's sensors. A reading that is missing is None, never zero.
 
     `energy_j` never decreases while one keeper reads it. `enforced_w` is set only when something

@@ -59,6 +59,11 @@ class SimulatedGpu:
         self.id = device_id
         self._path = folder / f"{device_id}.json"
         self._clock = clock
+        self.has_computed = False
+
+    def twin(self) -> "SimulatedGpu":
+        """Another handle to the same GPU."""
+        return SimulatedGpu(self._path.parent, self.id, self._clock)
 
     def install(self, model: GpuModel) -> None:
         """Create the GPU, at its highest cap. One that exists is left as it is."""
@@ -112,11 +117,12 @@ class SimulatedGpu:
         )
 
     def compute(self, work_s: float) -> float:
-        """Start on work that takes `work_s` at the nominal clock. Returns how long it will take."""
+        """Queue work that takes `work_s` at the nominal clock. Returns how long it will take."""
+        self.has_computed = True
         with self._locked():
             state = self._now()
             compute_s = state.model.compute_s(work_s, state.cap_w, state.temp_c)
-            state.busy_until_s = state.as_of_s + compute_s
+            state.busy_until_s = max(state.busy_until_s, state.as_of_s) + compute_s
             self._save(state)
         return compute_s
 

@@ -4,9 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
-
-from msgspec.structs import replace
+from dataclasses import dataclass, field, replace
 
 from raypower.devices.interface import Device, Host, Telemetry, if_readable
 

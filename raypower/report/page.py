@@ -38,14 +38,13 @@ def _pictures(record: Record) -> dict[str, bytes | None]:
     first, last = first_findings(record), record.findings[-1] if record.findings else None
     stragglers = first.diagnosis["stragglers"] if first and first.diagnosis else []
     panels = {}
-    if first and not first.tuned:
+    if first and first.leads_s and not first.tuned:
         panels["Before any move"] = first.leads_s
-    if last and (last.tuned or not panels):
+    if last and last.leads_s and (last.tuned or not panels):
         panels["At the end"] = last.leads_s
-    is_mapped = any(len(point.cap_w) == len(record.gpus) for point in record.points)
     return {
         "Lead through a step": plots.leads(panels, "mark") if panels else None,
         "Over the run": plots.over_time(record, stragglers[0]["rank"] if stragglers else None),
-        "Nodes and their GPUs": plots.node_map(record) if is_mapped else None,
+        "Nodes and their GPUs": plots.node_map(record),
         "Budgets and their use": plots.budgets(record),
     }

@@ -83,24 +83,33 @@ def over_time(record: Record, straggler: int | None) -> bytes:
             figure.legend(
                 *column[0].get_legend_handles_labels(), loc="outside upper right", ncols=4
             )
-        steps_ms = np.array([point.step_s for point in points]) * 1e3
-        column[-1].plot(minutes, steps_ms, color="#111827", lw=1)
-        low, high = np.percentile(steps_ms, [0, 98])
-        column[-1].set(title="Step time, ms", xlabel="minutes", ylim=(0.99 * low, 1.01 * high))
+        column[-1].set(title="Step time, ms", xlabel="minutes")
+        steps_ms = np.array([point.step_s for point in points], dtype=float) * 1e3
+        timed = ~np.isnan(steps_ms)
+        if timed.any():
+            column[-1].plot(minutes[timed], steps_ms[timed], color="#111827", lw=1)
+            low, high = np.percentile(steps_ms[timed], [0, 98])
+            column[-1].set(ylim=(0.99 * low, 1.01 * high))
 
     return png(1.6 * (len(series) + 1) + 0.5, draw)
 
 
-def node_map(record: Record) -> bytes:
+def node_map(record: Record) -> bytes | None:
+    """None for a job that has neither leads nor tuned caps."""
     nodes: dict[str, list[int]] = {}
     for rank, gpu in enumerate(record.gpus):
         nodes.setdefault(gpu.node, []).append(rank)
     points = [point for point in record.points if len(point.cap_w) == len(record.gpus)]
-    untuned = list(itertools.takewhile(lambda point: not point.tuned, points))
+    marked = [point for point in points if point.lead_s]
+    untuned = list(itertools.takewhile(lambda point: not point.tuned, marked))
     tuned = [point for point in points if point.tuned]
-    panels = {"Lead before any move, ms": _table((untuned or points)[-1:], "lead_s")[0] * 1e3}
+    panels = {}
+    if marked:
+        panels["Lead before any move, ms"] = _table((untuned or marked)[-1:], "lead_s")[0] * 1e3
     if tuned:
         panels["Tuned cap, W"] = _table(tuned[-1:], "cap_w")[0]
+    if not panels:
+        return None
     slots, few = max(map(len, nodes.values())), len(nodes) <= _MOST_LABELS
     hosts = [record.gpus[ranks[0]].host for ranks in nodes.values()]
     names = hosts if len(set(hosts)) == len(hosts) else [node[:8] for node in nodes]

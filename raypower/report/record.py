@@ -13,7 +13,8 @@ from msgspec import Struct
 
 import raypower
 
-FORMAT = 1
+# Format 2 added samples with no `step_s`, and the kind of control. Format 1 reads as a part of it.
+FORMAT = 2
 MOST_BYTES = 1 << 26
 # Half of the file is for cap changes, and a little for its last lines.
 _SHARES = {"sample": 0.35, "findings": 0.08, "gpus": 0.02, "change": 0.5}
@@ -50,7 +51,7 @@ class Gpus(_Line, tag="gpus"):
 
 class Point(_Line, tag="sample"):
     step: int
-    step_s: float
+    step_s: float | None
     tuned: bool
     energy_j: float
     cap_w: list[float | None]
@@ -83,6 +84,8 @@ class Findings(_Line, tag="findings"):
     warnings: list[str]
     diagnosis: dict[str, Any] | None
     proof: dict[str, Any] | None
+    control: str | None = None
+    control_reason: str | None = None
 
 
 class End(_Line, tag="end"):

@@ -13,6 +13,7 @@ from raypower.control.recent import Picture, Recent
 from raypower.control.values import Floats, Sample
 
 _SAMPLE_S, _SAMPLE_S_PER_GPU = 2.0, 0.01
+_OVERDUE_SAMPLES = 3
 _FINDINGS_EVERY = 2
 _PROFILED_GPUS = 16
 _MOST_WAITING_BYTES = 1 << 23
@@ -30,19 +31,43 @@ class Recorder:
         self._number = self._bytes = self._samples = 0
         self._steps_s: list[float] = []
         self._due_s, self._energy_j = 0.0, 0.0
+        self._overdue_s = 0.0
         self._findings_at = 1
         self._gpus: Sequence[object] = ()
         self._was_tuned = False
 
+    def add_energy(self, energy_j: float) -> None:
+        self._energy_j += energy_j
+
     def see(self, sample: Sample, recent: Recent, baseline_w: Floats | None, now_s: float) -> None:
-        cap_w = np.asarray(sample.cap_w, dtype=float)
-        power_w = np.asarray(np.nan if sample.power_w is None else sample.power_w, dtype=float)
-        self._energy_j += float(np.nan_to_num(power_w.sum() * sample.step_s))
         self._steps_s.append(sample.step_s)
         if now_s < self._due_s or (picture := recent.picture()) is None:
             del self._steps_s[:-10_000]
             return
-        self._due_s = now_s + max(_SAMPLE_S, _SAMPLE_S_PER_GPU * len(cap_w))
+        self._due_s = now_s + _period_s(len(picture.lead_s))
+        step_s = float(np.median(self._steps_s))
+        self._steps_s = []
+        lead_s = picture.lead_s if picture.has_marks else None
+        self._add_sample(sample, step_s, lead_s, baseline_w, now_s)
+
+    def is_overdue(self, now_s: float) -> bool:
+        """Whether it is time for `see_sensors`, as no step has come for a while."""
+        return now_s >= self._overdue_s
+
+    def see_sensors(self, sample: Sample, baseline_w: Floats | None, now_s: float) -> None:
+        """Record a sample's caps and sensors, with no step time."""
+        self._add_sample(sample, None, None, baseline_w, now_s)
+
+    def _add_sample(
+        self,
+        sample: Sample,
+        step_s: float | None,
+        lead_s: Floats | None,
+        baseline_w: Floats | None,
+        now_s: float,
+    ) -> None:
+        cap_w = np.asarray(sample.cap_w, dtype=float)
+        self._overdue_s = now_s + _OVERDUE_SAMPLES * _period_s(len(cap_w))
         tuned = baseline_w is not None and bool((np.abs(cap_w - baseline_w) >= 1).any())
         self._was_tuned |= tuned
         self._samples += 1
@@ -50,16 +75,15 @@ class Recorder:
             "sample",
             now_s,
             step=sample.step,
-            step_s=float(np.median(self._steps_s)),
+            step_s=step_s,
             tuned=tuned,
             energy_j=round(self._energy_j),
             cap_w=_listed(cap_w, 0),
             power_w=_listed(sample.power_w, 0),
             clock_mhz=_listed(sample.clock_mhz, 0),
             temp_c=_listed(sample.temp_c, 1),
-            lead_s=_listed(picture.lead_s, 5),
+            lead_s=_listed(lead_s, 5),
         )
-        self._steps_s = []
 
     def note_change(self, step: int, reason: str, caps_w: Floats | None, now_s: float) -> None:
         self._add("change", now_s, step=step, reason=reason, caps_w=_listed(caps_w, 0))
@@ -70,7 +94,7 @@ class Recorder:
     def note_findings(
         self,
         gpus: Sequence[tuple[str | None, str, str]],
-        picture: Picture,
+        picture: Picture | None,
         budgets: list[dict[str, Any]],
         findings: dict[str, Any],
         now_s: float,
@@ -80,9 +104,6 @@ class Recorder:
         if gpus != self._gpus:
             self._gpus = gpus
             self._add("gpus", now_s, gpus=[{"id": i, "node": n, "host": h} for i, n, h in gpus])
-        # The straggler, the leader, and a fair spread of those between.
-        picks = np.linspace(0, len(gpus) - 1, min(len(gpus), _PROFILED_GPUS)).round().astype(int)
-        ahead_s = picture.marks_s.max(axis=0) - picture.marks_s
         self._add(
             "findings",
             now_s,
@@ -91,7 +112,7 @@ class Recorder:
                 {k: b[k] for k in ("level", "name", "limit_w", "caps_w", "power_w")}
                 for b in budgets
             ],
-            leads_s=[(int(r), _listed(ahead_s[r], 5)) for r in np.argsort(picture.lead_s)[picks]],
+            leads_s=_profiles(picture) if picture and picture.has_marks else [],
             **findings,
         )
 
@@ -109,6 +130,18 @@ class Recorder:
         self._lines.append((self._number, line))
         while self._bytes > _MOST_WAITING_BYTES:
             self._bytes -= len(self._lines.popleft()[1])
+
+
+def _period_s(gpus: int) -> float:
+    return max(_SAMPLE_S, _SAMPLE_S_PER_GPU * gpus)
+
+
+def _profiles(picture: Picture) -> list[tuple[int, list[float] | None]]:
+    """The leads at each mark of the straggler, the leader, and a fair spread of those between."""
+    count = len(picture.lead_s)
+    picks = np.linspace(0, count - 1, min(count, _PROFILED_GPUS)).round().astype(int)
+    ahead_s = picture.marks_s.max(axis=0) - picture.marks_s
+    return [(int(rank), _listed(ahead_s[rank], 5)) for rank in np.argsort(picture.lead_s)[picks]]
 
 
 def _listed(values: ArrayLike | None, digits: int) -> list[float] | None:

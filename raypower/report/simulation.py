@@ -9,6 +9,7 @@ import numpy as np
 from raypower.config import Config, given
 from raypower.control import Decision, Gpu, Sample
 from raypower.control.diagnosis import diagnose
+from raypower.control.kinds import PER_GPU
 from raypower.control.recent import Recent
 from raypower.control.tenant import TenantController
 from raypower.report.record import RecordWriter, header
@@ -61,7 +62,7 @@ def simulate(
         "energy_change": trace.energy_change(base, settled),
         "before": before,
         "after": after,
-        "diagnosis": diagnose(untouched.picture()),
+        "diagnosis": diagnose(untouched.picture(), None, config.max_slowdown),
         "proof": controller.proof,
         "decisions": [{"step": d.step, "reason": d.reason} for d in trace.decisions],
     }
@@ -101,6 +102,7 @@ class _Witness:
             return
         self._now_s += sample.step_s
         self._recent.add(sample)
+        self._recorder.add_energy(float(np.sum(np.asarray(sample.power_w))) * sample.step_s)
         self._recorder.see(sample, self._recent, self._controller.baseline_w, self._now_s)
         for decision in decisions:
             self._recorder.note_change(decision.step, decision.reason, decision.caps_w, self._now_s)
@@ -119,8 +121,12 @@ class _Witness:
             findings: dict[str, Any] = {
                 "mode": self._config.mode,
                 "counters": False,
+                "control": PER_GPU.kind.value,
+                "control_reason": PER_GPU.reason,
                 "warnings": [],
-                "diagnosis": diagnose(picture, self._nominal_mhz),
+                "diagnosis": diagnose(
+                    picture, self._nominal_mhz, self._controller.unspent_slowdown
+                ),
                 "proof": self._controller.proof,
             }
             self._recorder.note_findings(self._gpus, picture, [budget | use], findings, self._now_s)

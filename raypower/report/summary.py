@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from raypower.control.kinds import Kind
 from raypower.report.fields import Fields
 from raypower.report.record import Findings, Point, Record
 
-_COLD_POINTS, _BEFORE_POINTS, _AFTER_POINTS = 3, 3, 15
+_COLD_POINTS = 3
+_MOST_POINTS = 30
 _J_PER_KWH = 3.6e6
 
 
@@ -27,6 +29,8 @@ def summarise(record: Record, price_per_kwh: float | None = None) -> Fields:
         "simulated": record.header.simulated,
         "mode": last.mode if last else record.header.settings.get("mode", "observe"),
         "outcome": record.end.outcome if record.end else None,
+        "control": last.control if last else None,
+        "control_reason": last.control_reason if last else None,
         "gpus": len(record.gpus),
         "steps": record.points[-1].step if record.points else 0,
         "changes": changes,
@@ -41,7 +45,8 @@ def summarise(record: Record, price_per_kwh: float | None = None) -> Fields:
         "diagnosis": first.diagnosis if first else None,
         "warnings": last.warnings if last else [],
     }
-    return summary | {"verdict": _verdict(summary, bool(record.header.settings.get("prove")))}
+    verdict = _verdict(summary, bool(record.header.settings.get("prove")))
+    return summary | {"verdict": verdict + _describe_control(summary)}
 
 
 def first_findings(record: Record) -> Findings | None:
@@ -60,11 +65,12 @@ def _proven(findings: Findings | None) -> Fields | None:
 
 
 def _before_and_after(points: list[Point]) -> Fields | None:
+    points = [point for point in points if point.step_s is not None]
     before = list(itertools.takewhile(lambda point: not point.tuned, points))
     # At first the GPUs are cold, and the sensors still show them idle.
-    before = before[_COLD_POINTS:][-_BEFORE_POINTS:]
+    before = before[max(_COLD_POINTS, len(before) // 3) :][-_MOST_POINTS:]
     tuned = [point for point in points if point.tuned]
-    after = tuned[len(tuned) // 2 :][-_AFTER_POINTS:]
+    after = tuned[len(tuned) // 2 :][-_MOST_POINTS:]
     if not (before and after):
         return None
     time, power = _medians(after) / _medians(before)
@@ -75,7 +81,7 @@ def _before_and_after(points: list[Point]) -> Fields | None:
 
 def _medians(points: list[Point]) -> Any:
     rows = [(p.step_s, np.array(p.power_w or [None], dtype=float).sum()) for p in points]
-    return np.median(rows, axis=0)
+    return np.median(np.array(rows, dtype=float), axis=0)
 
 
 def _energy_j(points: list[Point]) -> tuple[float, float]:
@@ -95,14 +101,38 @@ def _verdict(summary: Fields, proving: bool) -> str:
     label = " (simulated)" if summary["simulated"] else ""
     changes = summary["changes"]
     if changes is None:
-        diagnosis = summary["diagnosis"]
-        found = diagnosis["summary"] if diagnosis else "Too few steps were seen for a diagnosis."
-        return f"No tuned caps to compare{label}. {found}"
+        return f"{_describe_run(summary)}{label}. {_describe_finding(summary)}"
     parts = describe_changes(changes)
     if changes["proven"]:
         return f"Over {changes['pairs']} pairs of blocks, with 95% intervals{label}: {parts}."
     remedy = "the run was too short for one" if proving else "set prove=True for one"
     return f"Before against after{label}: {parts}. That is no proof; {remedy}."
+
+
+def _describe_run(summary: Fields) -> str:
+    steps = f"{summary['steps']:,} steps" if summary["steps"] else "no steps"
+    gpus = "1 GPU" if summary["gpus"] == 1 else f"{summary['gpus']:,} GPUs"
+    energy = f", which used {_energy(summary['energy_kwh'])}" if summary["energy_kwh"] else ""
+    if summary["mode"] == "observe":
+        return f"Observed {steps} on {gpus}{energy}"
+    return f"Saw {steps} on {gpus}{energy}, and no move of the caps that could be measured"
+
+
+def _energy(energy_kwh: float) -> str:
+    return f"{energy_kwh:,.2f} kWh" if energy_kwh >= 1 else f"{energy_kwh * 1e3:.1f} Wh"
+
+
+def _describe_finding(summary: Fields) -> str:
+    if summary["diagnosis"]:
+        return str(summary["diagnosis"]["summary"])
+    return "A diagnosis takes more steps than were seen."
+
+
+def _describe_control(summary: Fields) -> str:
+    """Nothing for the best kind, which needs no explaining."""
+    if summary["control"] in (None, Kind.PER_GPU.value):
+        return ""
+    return f" Its control is {summary['control']}, as {summary['control_reason']}."
 
 
 def describe_changes(changes: Fields) -> str:

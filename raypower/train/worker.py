@@ -16,15 +16,17 @@ import torch
 from raypower.cluster import actors
 from raypower.cluster.agent import start_agent
 from raypower.cluster.coordinator import start_coordinator
-from raypower.cluster.messages import SIMULATED, Batch, JobSpec, Receipt, Worker, pack, unpack
+from raypower.cluster.messages import SIMULATED, Batch, JobSpec, Receipt, Step, Worker, pack, unpack
 from raypower.config import Config
-from raypower.devices import amd, nvidia
 from raypower.devices.simulated import SimulatedGpu, occupy
 from raypower.keeper.folder import simulated_folder
 from raypower.keeper.process import Process
-from raypower.train import manual
-from raypower.train.probe import Probe
+from raypower.probe import manual
+from raypower.probe.identity import gpu_id
+from raypower.probe.probe import Probe
+from raypower.probe.timeline import Timing
 from raypower.train.sender import Sender
+from raypower.train.simulated_pace import SimulatedPace
 
 log = logging.getLogger("raypower")
 
@@ -71,8 +73,11 @@ def _join(job: JobSpec, stack: ExitStack) -> str | None:
     """Start to measure, and wait for control if it is wanted. Returns why there is none."""
     config, context = Config(**job.settings), ray.train.get_context()
     key, device = ray.get_runtime_context().get_node_id(), ray.train.torch.get_device()
+    pace = None
     if config.devices == "simulated":
-        device_id: str | None = _occupy_simulated_gpu(key, stack)
+        gpu = _occupy_simulated_gpu(key, stack)
+        device_id: str | None = gpu.id
+        pace = SimulatedPace(gpu, gpu.twin())
         key += SIMULATED
     else:
         device_id = gpu_id(device) if device.type == "cuda" else None
@@ -95,7 +100,8 @@ def _join(job: JobSpec, stack: ExitStack) -> str | None:
     sender.start()
     stack.callback(sender.close, _END_WAIT_S)
     on_gpu = device if torch.cuda.is_available() else torch.device("cpu")
-    manual.probe = stack.enter_context(Probe(sender.put, sender.give_up, on_gpu))
+    probe = Probe(lambda timing: sender.put(_as_step(timing)), sender.give_up, on_gpu, paced=pace)
+    manual.probe = stack.enter_context(probe)
     stack.callback(setattr, manual, "probe", None)
     if config.mode == "observe" or sender.problem:
         return sender.problem
@@ -107,23 +113,25 @@ def _join(job: JobSpec, stack: ExitStack) -> str | None:
     return sender.problem
 
 
+def _as_step(timing: Timing) -> Step:
+    return Step(
+        number=timing.number,
+        start_s=timing.start_s,
+        step_s=timing.step_s,
+        marks_s=timing.marks_s,
+        phases_s=timing.phases_s,
+        blindness=timing.blindness.value if timing.blindness else None,
+    )
+
+
 def _attempt_id(job: JobSpec) -> str:
     """The same in all workers of one group, and different in the next, with no collective."""
     group = (ray.get_runtime_context().get_placement_group_id(), os.environ.get("MASTER_PORT"))
     return f"{job.id}/{hashlib.sha256(repr(group).encode()).hexdigest()[:8]}"
 
 
-def gpu_id(device: torch.device) -> str:
-    """By UUID or PCI address: the order of torch's devices is not that of the vendor's library."""
-    properties: Any = torch.cuda.get_device_properties(device)
-    if torch.version.hip:
-        address = (properties.pci_domain_id, properties.pci_bus_id, properties.pci_device_id)
-        return amd.gpu_id(*address)
-    return f"{nvidia.PREFIX}{properties.uuid}"
-
-
-def _occupy_simulated_gpu(node_id: str, stack: ExitStack) -> str:
+def _occupy_simulated_gpu(node_id: str, stack: ExitStack) -> SimulatedGpu:
     global _simulated_gpu
     occupied = occupy(simulated_folder(node_id), node_id, actors.node_index(node_id))
     _simulated_gpu = stack.enter_context(occupied)
-    return _simulated_gpu.id
+    return _simulated_gpu

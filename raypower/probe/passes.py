@@ -8,10 +8,9 @@ class Passes:
     """
 
     def __init__(self) -> None:
-        self.number = 0
         self._usual: int | None = None
         self._done = self._since_optimizer = self._before = 0
-        self._has_begun = self._paused = self._paused_before = False
+        self._paused = self._paused_before = False
 
     @property
     def is_open(self) -> bool:
@@ -26,11 +25,6 @@ class Passes:
     def is_full(self) -> bool:
         """A pass that begins now is the next step's: a gradient scaler has skipped this one."""
         return self._usual is not None and self._done >= self._usual
-
-    def begin(self) -> bool:
-        """Returns whether this is the step's first forward pass."""
-        is_first, self._has_begun = not self._has_begun, True
-        return is_first
 
     def count(self) -> None:
         self._done += 1
@@ -49,7 +43,6 @@ class Passes:
     def end_unstepped(self) -> int | None:
         # What happens in every step, such as a teacher's pass, is part of the step.
         is_usual = self._done == self._usual and (self._paused_before or not self._paused)
-        self.number += 1
         self._paused_before, self._paused = self._paused, False
-        self._done, self._has_begun = 0, False
+        self._done = 0
         return self._usual if is_usual else None

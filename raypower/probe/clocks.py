@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, Protocol
 
+import torch
+
 # A host that is further ahead of its GPU than this leaves steps unmeasured, rather than wait.
 _MOST_WAITING_STEPS = 16
 
@@ -17,6 +19,9 @@ END = -1
 class Clock(Protocol):
     def stamp(self, slot: int) -> None:
         """Note when the device gets here. A later stamp of the same slot replaces this one."""
+
+    def is_on_stream(self) -> bool:
+        """Whether the caller's work goes to the stream that is being timed."""
 
     def close(self, tag: Any) -> Iterator[tuple[Any, Times]]:
         """End the step at its `END` stamp. Yields the steps whose times are now known.
@@ -34,6 +39,9 @@ class HostClock:
 
     def stamp(self, slot: int) -> None:
         self._stamps_s[slot] = time.monotonic()
+
+    def is_on_stream(self) -> bool:
+        return True
 
     def close(self, tag: Any) -> Iterator[tuple[Any, Times]]:
         stamps_s, origin_s = self._stamps_s, self._origin_s
@@ -71,6 +79,9 @@ class EventClock:
             self._events[slot] = event
         self._events[slot].record(self._stream)
 
+    def is_on_stream(self) -> bool:
+        return bool(self._cuda.current_stream(self._device) == self._stream)
+
     def close(self, tag: Any) -> Iterator[tuple[Any, Times]]:
         events, self._events = self._events, {}
         whole, self._spoiled = END in events and not self._spoiled, False
@@ -92,3 +103,7 @@ class EventClock:
             self._free += [] if self._origin is None else [self._origin]
             self._origin = events.pop(END)
             self._free += events.values()
+
+
+def clock_for(device: torch.device) -> Clock:
+    return EventClock(torch.cuda, device) if device.type == "cuda" else HostClock()

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torch import nn
 
-    from raypower.train.probe import Probe
+    from raypower.probe.probe import Probe
 
 probe: "Probe | None" = None
 
@@ -26,6 +26,9 @@ def mark() -> None:
 
 
 def step() -> None:
-    """A step has ended. With `mark()`, call this right after the step's last collective."""
+    """A step has ended. Alone, this is enough for one common cap, as under a CUDA graph.
+
+    With `mark()`, call it right after the step's last collective.
+    """
     if probe:
         probe.step()

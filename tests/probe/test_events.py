@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from raypower.train.clocks import END, EventClock
-from raypower.train.probe import Probe
-from tests.train.fake_cuda import FakeCuda
+from raypower.probe.clocks import END, EventClock
+from raypower.probe.probe import Probe
+from tests.probe.fake_cuda import FakeCuda
 
 LAYERS, LAYER_S, WAIT_S = 20, 0.01, 0.05
 STEP_S = 3 * LAYERS * LAYER_S + WAIT_S

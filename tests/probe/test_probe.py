@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import raypower
-from raypower.train.probe import Probe
+from raypower.probe.probe import Probe
 
 pytestmark = pytest.mark.usefixtures("group")
 

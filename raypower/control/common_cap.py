@@ -1,0 +1,125 @@
+"""One cap for all of a job's GPUs, for when its steps do not show which of them is slow."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from raypower.config import Config
+from raypower.control.adaptive import Adaptive
+from raypower.control.baseline import Baseline, Phase
+from raypower.control.bounds import Bounds
+from raypower.control.lateness import Reading, read_unmarked
+from raypower.control.values import Floats, Gpu, Move, Sample, Throttle
+
+_HALVINGS = 40
+
+
+class CommonCap:
+    """In `gpu-red`, the adaptive policy tunes the job as if it were one GPU, with their mean cap.
+
+    In the other modes the common cap is the highest that the bounds allow. Either way, a GPU whose
+    own bounds exclude that cap stays as near to it as they let it.
+    """
+
+    def __init__(self, config: Config, gpus: Sequence[Gpu], baseline: Baseline) -> None:
+        self._baseline = baseline
+        self._saves = config.mode == "gpu-red"
+        self._config = Config(
+            mode="gpu-red", max_slowdown=config.max_slowdown, warmup_steps=config.warmup_steps
+        )
+        self._mean_baseline = _MeanBaseline(baseline)
+        self._policy = Adaptive(self._config, [_as_one(0.0, 1.0)], self._mean_baseline)
+        self._is_due = True
+
+    def observe(
+        self, reading: Reading, phase: Phase, caps_w: Floats, bounds: Bounds
+    ) -> Move | None:
+        if not self._saves:
+            return self._spend(caps_w, bounds)
+        baseline_w = self._baseline.caps_w
+        self._mean_baseline.caps_w = _mean(baseline_w)
+        floor_w = np.minimum(bounds.floor_w, baseline_w)
+        mean_bounds = Bounds(self._config, [_as_one(floor_w.mean(), baseline_w.mean())])
+        move = self._policy.observe(_mean_reading(reading), phase, _mean(caps_w), mean_bounds)
+        if move is None:
+            return None
+        return Move(bounds.fit(_levelled_w(move.caps_w[0], floor_w, baseline_w)), move.reason)
+
+    def reconsider(self) -> None:
+        self._is_due = True
+        self._policy.reconsider()
+
+    def resume(self) -> None:
+        self._mean_baseline.caps_w = _mean(self._baseline.caps_w)
+        self._policy.resume()
+
+    def wish_w(self, bounds: Bounds) -> Floats:
+        """The highest common cap."""
+        highest_w = float(bounds.ceiling_w.max())
+
+        def caps_at_w(cut_w: Floats) -> Floats:
+            return np.clip(highest_w - cut_w, bounds.floor_w, bounds.ceiling_w)
+
+        return bounds.fit(bounds.limits.fill(caps_at_w, 0.0, highest_w))
+
+    def _spend(self, caps_w: Floats, bounds: Bounds) -> Move | None:
+        if not self._is_due:
+            return None
+        self._is_due = False
+        wished_w = self.wish_w(bounds)
+        if np.abs(wished_w - caps_w).max() < 1:
+            return None
+        return Move(wished_w, f"the highest common cap that fits: {wished_w.max():.0f} W")
+
+
+class _MeanBaseline(Baseline):
+    """The job's baseline, as the one GPU's."""
+
+    def __init__(self, whole: Baseline) -> None:
+        super().__init__(_mean(whole.caps_w))
+        self._whole = whole
+
+    def ask(self, steps: int, reason: str) -> None:
+        self._whole.ask(steps, reason)
+
+
+def _as_one(floor_w: float, cap_w: float) -> Gpu:
+    return Gpu(id="every GPU", node="", min_w=floor_w, max_w=cap_w, cap_w=cap_w)
+
+
+def _mean(values: Floats) -> Floats:
+    return np.array([values.mean()])
+
+
+def _mean_reading(reading: Reading) -> Reading:
+    """A cut bites as soon as it bites the GPU that draws most of its cap."""
+    cap_w = _mean(reading.cap_w)
+    throttle: list[set[Throttle]] | None = None
+    reasons = reading.sample.throttle
+    if reasons is not None and all(own is not None for own in reasons):
+        throttle = [{reason for own in reasons for reason in own or ()}]
+    sample = Sample(
+        step=reading.step,
+        step_s=reading.step_s,
+        marks_s=np.empty((1, 0)),
+        cap_w=cap_w,
+        power_w=cap_w * np.max(reading.power_w / reading.cap_w),
+        throttle=throttle,
+    )
+    mean = read_unmarked(sample)
+    assert mean is not None
+    return mean
+
+
+def _levelled_w(mean_w: float, floor_w: Floats, ceiling_w: Floats) -> Floats:
+    """One cap for all, between each GPU's floor and ceiling, at which the caps have this mean."""
+    low_w, high_w = 0.0, float(ceiling_w.max())
+    for _ in range(_HALVINGS):
+        middle_w = (low_w + high_w) / 2
+        if np.clip(middle_w, floor_w, ceiling_w).mean() < mean_w:
+            low_w = middle_w
+        else:
+            high_w = middle_w
+    # Caps are written in whole watts, and the one GPU must see the cap that it asked for.
+    return np.asarray(np.clip(math.ceil(high_w - 1e-6), floor_w, ceiling_w))

@@ -1,0 +1,45 @@
+"""What the probe needs to know about a training framework."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import nn
+
+from raypower.blindness import Blindness
+from raypower.probe.hooks import Undo
+
+
+class Events(NamedTuple):
+    """What an adapter may report. Each takes any arguments, and never raises."""
+
+    wait: Callable[..., None]
+    waited: Callable[..., None]
+    step: Callable[..., None]
+
+
+class Adapter:
+    """One is made for the module through which a framework trains a model."""
+
+    # Whether a rank can wait for the others before it has its last gradient. If so, its marks are
+    # its own time in the forward passes. If not, they are the arrivals of its gradients.
+    waits_early = False
+    # Whether the adapter reports each step's end. If not, the optimizer's step is that.
+    ends_steps = False
+    # Whether the framework is known to reduce the gradients. If not, that must be seen to happen.
+    reduces = True
+
+    def __init__(self, module: nn.Module) -> None:
+        self.blindness = self.why_blind(module)
+
+    @staticmethod
+    def knows(module: nn.Module) -> bool:
+        """Whether this is one of the framework's modules."""
+        raise NotImplementedError
+
+    def why_blind(self, module: nn.Module) -> Blindness | None:
+        """Why marks would mislead, if the framework is not set up as plain data parallelism."""
+        return None
+
+    def intercept(self, events: Events) -> list[Undo]:
+        """Report the waits that `torch.distributed` does not show, and the steps if need be."""
+        return []

@@ -1,0 +1,15 @@
+"""A model with no wrapper, whose loop reduces the gradients by itself."""
+
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from raypower.blindness import Blindness
+from raypower.probe.adapters.base import Adapter
+
+
+class OwnLoop(Adapter):
+    reduces = False
+
+    def why_blind(self, module: nn.Module) -> Blindness | None:
+        is_split = any(isinstance(parameter, DTensor) for parameter in module.parameters())
+        return Blindness.GROUPS if is_split else None

@@ -1,0 +1,163 @@
+"""Finds what a loop trains, the framework that it trains with, and the modules that it calls."""
+
+import gc
+import re
+import sys
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch._dynamo import OptimizedModule
+from torch.distributed.device_mesh import DeviceMesh
+
+from raypower.blindness import Blindness
+from raypower.probe.adapters import framework_of
+from raypower.probe.adapters.base import Adapter
+from raypower.probe.adapters.deepspeed import DeepSpeed
+from raypower.probe.adapters.own_loop import OwnLoop
+
+_PIPELINE_NAME = re.compile(r"(^|_)(pp|pipe\w*)($|_)")
+_GROUP_NAME = re.compile(r"(^|_)(tp|cp|ep|sp|tensor|context|expert)($|_)")
+# A module with more children than this is a stack of layers, which no loop calls one by one.
+_MOST_PARTS = 8
+
+
+@dataclass
+class Survey:
+    """`entries` are the trained model as the loop may call it. `others` are any other modules
+    that it may call, such as a teacher, or the same model without its wrapper.
+    """
+
+    adapter: Adapter
+    blindness: Blindness | None
+    device: torch.device
+    parameters: list[nn.Parameter]
+    entries: list[nn.Module]
+    others: list[nn.Module]
+
+
+def survey(optimizers: Collection[Any], chosen: nn.Module | None) -> Survey | None:
+    """Of the `chosen` model, or else of what the optimizers train. None if no module has that.
+
+    No framework says when it wraps a model, so this looks through the heap.
+    """
+    kinds = (nn.Module, DeviceMesh, *_pipeline_stage_types())
+    found = [thing for thing in gc.get_objects() if issubclass(type(thing), kinds)]
+    roots = _roots([thing for thing in found if _is_users_module(thing)])
+    trained = _trained(optimizers, roots) if chosen is None else set(map(id, chosen.parameters()))
+    models = [root for root in roots if _has_any(root, trained)]
+    if chosen is not None:
+        models.append(chosen)
+    if not models:
+        return None
+
+    wrappers = [w for model in models for w in _wrappers(model) if _has_any(w, trained)]
+    model = max(wrappers or models, key=lambda module: sum(1 for _ in module.modules()))
+    adapter = (framework_of(model) or OwnLoop)(model)
+    # A plain module around a framework's is seldom the one that is called.
+    called = wrappers + [m for m in models if not wrappers or m is chosen or _is_compiled(m)]
+    entries = {id(module): module for module in called}
+    others = {id(part): part for root in roots for part in _callable_parts(root)}
+    device = next(model.parameters()).device
+    return Survey(
+        adapter=adapter,
+        blindness=_other_parallelism(found) or adapter.blindness,
+        device=device,
+        parameters=_trainable(wrappers or models),
+        entries=list(entries.values()),
+        others=[m for key, m in others.items() if key not in entries and _computes_on(m, device)],
+    )
+
+
+def _pipeline_stage_types() -> tuple[type, ...]:
+    stages = sys.modules.get("torch.distributed.pipelining.stage")
+    return (stages._PipelineStageBase,) if stages else ()
+
+
+def _is_users_module(thing: object) -> bool:
+    """The compiler keeps modules of its own, which have the user's as their children."""
+    if not isinstance(thing, nn.Module) or "_modules" not in vars(thing):
+        return False
+    is_compilers = type(thing).__module__.startswith(("torch._", "torch.fx", "torch.jit"))
+    return isinstance(thing, OptimizedModule) or not is_compilers
+
+
+def _roots(modules: list[nn.Module]) -> list[nn.Module]:
+    children = {id(child) for module in modules for child in module._modules.values()}
+    return [module for module in modules if id(module) not in children]
+
+
+def _trained(optimizers: Collection[Any], roots: list[nn.Module]) -> set[int]:
+    """The ids of the parameters that are trained."""
+    trained = set()
+    engines = [wrapper for root in roots for wrapper in _wrappers(root) if DeepSpeed.knows(wrapper)]
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            trained |= set(map(id, group["params"]))
+        for engine in engines:
+            if DeepSpeed.is_stepped_by(engine, optimizer):
+                trained |= set(map(id, engine.parameters()))
+    return trained
+
+
+def _has_any(module: nn.Module, parameter_ids: set[int]) -> bool:
+    return any(id(parameter) in parameter_ids for parameter in module.parameters())
+
+
+def _trainable(models: list[nn.Module]) -> list[nn.Parameter]:
+    parameters = {id(p): p for model in models for p in model.parameters() if p.requires_grad}
+    return list(parameters.values())
+
+
+def _wrappers(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost modules in it that belong to a framework."""
+    if framework_of(module):
+        yield module
+        return
+    for child in module.children():
+        yield from _wrappers(child)
+
+
+def _callable_parts(module: nn.Module, is_part: bool = False) -> Iterator[nn.Module]:
+    """A loop may call a module, or a part of it, as `vae.encode()` calls `vae.encoder`."""
+    if isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
+        return
+    is_container = type(module).forward is nn.Module.forward
+    if not is_container:
+        yield module
+    parts = list(module.children())
+    if _is_compiled(module) or len(parts) > _MOST_PARTS or (is_part and not is_container):
+        return
+    for part in parts:
+        yield from _callable_parts(part, is_part=not is_container)
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    return isinstance(module, OptimizedModule) or module._compiled_call_impl is not None
+
+
+def _computes_on(module: nn.Module, device: torch.device) -> bool:
+    """A loader's transforms are modules too, but have no parameters on the device."""
+    first = next(module.parameters(), None)
+    return first is not None and first.device.type in (device.type, "cuda")
+
+
+def _other_parallelism(found: list[Any]) -> Blindness | None:
+    """By any mesh or group of the process: the model's own mesh may have folded it away."""
+    if any(isinstance(thing, _pipeline_stage_types()) for thing in found):
+        return Blindness.PIPELINE
+    names = [
+        name.lower()
+        for mesh in found
+        if isinstance(mesh, DeviceMesh)
+        for name, size in zip(mesh.mesh_dim_names or (), mesh.shape, strict=False)
+        if size > 1
+    ]
+    groups = dist.distributed_c10d._world.pg_map
+    names += [group.group_desc.lower() for group in groups if group.size() > 1]
+    if any(map(_PIPELINE_NAME.search, names)):
+        return Blindness.PIPELINE
+    return Blindness.GROUPS if any(map(_GROUP_NAME.search, names)) else None

@@ -1,0 +1,48 @@
+"""Counts a loop's steps by its optimizers, of which it may have many."""
+
+import weakref
+from collections import Counter
+from enum import Enum
+from typing import Any
+
+# Another optimizer takes the lead once it has stepped this often while the leading one has not.
+_IDLE_STEPS = 25
+
+
+class Turn(Enum):
+    """What one call of an optimizer's `step()` means."""
+
+    NOTHING = "nothing"
+    STEP = "step"
+    NEW_LEADER = "new-leader"
+
+
+class Optimizers:
+    """The first optimizer that steps leads, and each of its steps is one of the loop's."""
+
+    def __init__(self) -> None:
+        self.seen: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._leader: weakref.ref[Any] | None = None
+        self._stepping: int | None = None
+        self._calls_since_step: Counter[int] = Counter()
+
+    def before_step(self, optimizer: Any) -> Turn:
+        # The hooks fire twice for a subclass that calls `super().step()`.
+        if self._stepping == id(optimizer):
+            return Turn.NOTHING
+        self._stepping = id(optimizer)
+        self.seen.add(optimizer)
+        self._calls_since_step[id(optimizer)] += 1
+        leader = self._leader and self._leader()
+        if leader is optimizer:
+            self._calls_since_step.clear()
+            return Turn.STEP
+        if leader is not None and self._calls_since_step[id(optimizer)] < _IDLE_STEPS:
+            return Turn.NOTHING
+        self._leader = weakref.ref(optimizer)
+        self._calls_since_step.clear()
+        self.seen = weakref.WeakSet([optimizer])
+        return Turn.NEW_LEADER
+
+    def after_step(self, *_: object) -> None:
+        self._stepping = None

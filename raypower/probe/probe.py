@@ -1,0 +1,264 @@
+"""Times a worker's steps, with marks in them wherever marks can be trusted."""
+
+import functools
+import logging
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from raypower.blindness import Blindness
+from raypower.probe import discovery, hooks
+from raypower.probe.adapters.base import Events
+from raypower.probe.clocks import END, Clock, clock_for
+from raypower.probe.collectives import Collectives, world_size
+from raypower.probe.marker import Marker
+from raypower.probe.optimizers import Optimizers, Turn
+from raypower.probe.pacing import PacedDevice, Pacer
+from raypower.probe.timeline import INNER_MARKS, Stamped, Timing, spaced
+from raypower.probe.watcher import Watcher
+
+log = logging.getLogger("raypower")
+
+_MOST_MANUAL_MARKS = 15
+# Each search walks the heap, so a model that is not found in the first steps is given up on.
+_SEARCHES = 3
+# A module that the loop has not called within this many steps loses its hooks.
+_TRIAL_STEPS = 3
+
+
+class Probe:
+    """Emits each step's timing. It touches no tensor, and no error of its own reaches the loop.
+
+    After an error it goes on without marks. After a second, it stops and calls `give_up`.
+    """
+
+    def __init__(
+        self,
+        emit: Callable[[Timing], None],
+        give_up: Callable[[str], None],
+        device: torch.device,
+        make_clock: Callable[[torch.device], Clock] = clock_for,
+        paced: PacedDevice | None = None,
+    ) -> None:
+        self._emit, self._give_up = emit, give_up
+        self._device, self._make_clock = device, make_clock
+        self._pacer = Pacer(paced)
+        self._optimizers = Optimizers()
+        self._marker = Marker(make_clock(device), self._pacer, self._end_skipped_step)
+        self._watcher = Watcher(self._marker, self._guard_marks)
+        self._undo: list[hooks.Undo] = []
+        self._adapter_undo: list[hooks.Undo] = []
+        self._is_active = True
+        self._has_failed = False
+        self._chosen: weakref.ref[nn.Module] | None = None
+        self._searches_left = _SEARCHES
+        # Why a step in which no pass is seen has no marks.
+        self._blindness = Blindness.NO_MODEL
+        # Whether the loop, or its framework's adapter, says when a step ends.
+        self._loop_ends_steps = self._adapter_ends_steps = False
+        self._manual_marks: int | None = None
+        self._number = self._trial_end = self._unmarked_steps = 0
+        self._last_was_marked = False
+        self._began_s = time.monotonic()
+        self.watch = self._guard(self._choose)
+        self.mark = self._guard(self._mark)
+        self.step = self._guard(self._step)
+
+    def __enter__(self) -> "Probe":
+        self._undo += [
+            register_optimizer_step_pre_hook(self._guard(self._on_optimizer)).remove,
+            register_optimizer_step_post_hook(self._guard(self._optimizers.after_step)).remove,
+        ]
+        self._guard(self._intercept_collectives)()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._is_active = False
+        self._unwatch()
+        hooks.undo_all(self._undo)
+
+    def _intercept_collectives(self) -> None:
+        self._undo += Collectives(self._marker).intercept(self._guard_marks)
+
+    def _guard(self, method: Callable[..., None], *bound: Any) -> hooks.Hook:
+        return hooks.Hook(functools.partial(self._guarded, method, *bound))
+
+    def _guard_marks(self, method: Callable[..., None], *bound: Any) -> hooks.Hook:
+        """For the hooks that serve only the marks, and fall silent at the first error."""
+
+        def unless_failed(*arguments: Any) -> None:
+            if not self._has_failed:
+                self._guarded(method, *bound, *arguments)
+
+        return hooks.Hook(unless_failed)
+
+    def _guarded(self, method: Callable[..., None], *arguments: Any) -> None:
+        try:
+            if self._is_active:
+                method(*arguments)
+        except Exception as error:
+            self._fail(f"the probe failed: {type(error).__name__}: {error}")
+
+    def _fail(self, problem: str) -> None:
+        if self._has_failed:
+            self._is_active = False
+            self._give_up(problem)
+            return
+        log.warning("raypower: only steps are timed from here on, as %s", problem)
+        self._has_failed = True
+        self._searches_left = 0
+        self._blindness = Blindness.PROBE_ERROR
+
+    def _choose(self, model: nn.Module) -> None:
+        self._chosen = weakref.ref(model)
+        self._search()
+        # The model may yet be wrapped, so the optimizer's next step looks again.
+        self._searches_left = 1
+
+    def _search(self) -> None:
+        self._searches_left -= 1
+        chosen = self._chosen() if self._chosen else None
+        survey = discovery.survey(self._optimizers.seen, chosen)
+        if survey is None:
+            return
+        self._unwatch()
+        self._searches_left = 0
+        adapter, marker = survey.adapter, self._marker
+        # A loop can use a GPU that Ray did not give it. With offloading, the reverse is no news.
+        if self._device.type == "cpu" and survey.device.type == "cuda":
+            self._device = survey.device
+            marker.clock = self._make_clock(survey.device)
+        # A lone GPU has no peer to be compared with, so its plain model needs no hooks.
+        is_alone = world_size() == 1 and not adapter.reduces and chosen is None
+        blindness = Blindness.ONE_GPU if is_alone else survey.blindness
+        self._blindness = blindness or Blindness.NO_PASSES
+        events = Events(
+            wait=self._guard_marks(marker.on_wait),
+            waited=self._guard_marks(lambda *_: marker.on_waited()),
+            step=self._guard(self._on_adapters_step),
+        )
+        self._adapter_undo = adapter.intercept(events)
+        self._adapter_ends_steps = adapter.ends_steps
+        if blindness:
+            return
+        # Gradients come in about the reverse of the parameters' order.
+        marked = [] if adapter.waits_early else spaced(survey.parameters[::-1], INNER_MARKS)
+        marker.follow(adapter, len(marked), sum(p.numel() for p in survey.parameters))
+        self._watcher.watch(survey.entries, survey.others, marked)
+        self._trial_end = self._number + 1 + _TRIAL_STEPS
+
+    def _unwatch(self) -> None:
+        self._watcher.unwatch()
+        hooks.undo_all(self._adapter_undo)
+        self._adapter_ends_steps = False
+
+    def _mark(self) -> None:
+        if self._manual_marks is None:
+            self._unwatch()
+            self._manual_marks = 0
+        if self._manual_marks == 0:
+            self._pacer.stop()
+            self._pacer.start()
+            self._marker.pauses.start_compute()
+        else:
+            self._pacer.catch_up()
+        if self._manual_marks < _MOST_MANUAL_MARKS:
+            self._marker.clock.stamp(self._manual_marks)
+            self._manual_marks += 1
+
+    def _step(self) -> None:
+        self._loop_ends_steps = True
+        if not self._adapter_ends_steps:
+            self._end_step()
+
+    def _on_adapters_step(self, *_: object) -> None:
+        self._marker.clock.stamp(END)
+        self._end_step()
+
+    def _on_optimizer(self, optimizer: Any, *_: object) -> None:
+        turn = self._optimizers.before_step(optimizer)
+        if turn is Turn.NOTHING:
+            return
+        if turn is Turn.NEW_LEADER and not (self._chosen or self._has_failed):
+            self._unwatch()
+            self._searches_left = _SEARCHES
+            self._blindness = Blindness.NO_MODEL
+        adapter_has_steps = self._adapter_ends_steps
+        if self._searches_left and self._manual_marks is None:
+            self._search()
+        # An adapter that is only now in place has missed this step.
+        if not (self._loop_ends_steps or adapter_has_steps):
+            self._end_step()
+
+    def _end_step(self) -> None:
+        if self._has_failed:
+            self._watcher.unwatch()
+            self._end_unmarked_step()
+        elif self._manual_marks:
+            self._end_manual_step(self._manual_marks)
+        elif self._marker.passes.is_open:
+            self._end_watched_step(self._marker.passes.end_at_optimizer())
+        else:
+            self._end_unmarked_step()
+
+    def _end_skipped_step(self) -> None:
+        self._end_watched_step(self._marker.passes.end_unstepped())
+
+    def _end_watched_step(self, passes: int | None) -> None:
+        """`passes` is None for a step that is not to be taken for a usual one."""
+        marker = self._marker
+        self._last_was_marked = True
+        if passes is None:
+            self._close(None)
+        else:
+            self._close(self._stamped(passes, marker.slots, marker.blindness))
+
+    def _end_manual_step(self, marks: int) -> None:
+        # With only the start marked, the compute lasts until now.
+        if marks == 1:
+            self._pacer.catch_up()
+        self._pacer.stop()
+        self._marker.clock.stamp(END)
+        self._manual_marks = 0
+        self._last_was_marked = True
+        self._close(self._stamped(1, tuple(range(marks)), None))
+
+    def _end_unmarked_step(self) -> None:
+        if self._last_was_marked:  # So far this is only a second call for the same step.
+            self._last_was_marked = False
+            self._unmarked_steps = 0
+            return
+        if self._number and not self._unmarked_steps:  # That call was a step after all.
+            self._number += 1
+        self._pacer.catch_up()
+        self._marker.clock.stamp(END)
+        self._unmarked_steps += 1
+        is_usual = self._unmarked_steps > _SEARCHES
+        self._close(self._stamped(1, None, self._blindness) if is_usual else None)
+        # Nothing tells compute from the host's time here, so all of it is paced but the waits.
+        self._pacer.start()
+
+    def _stamped(
+        self, passes: int, slots: tuple[int, ...] | None, blindness: Blindness | None
+    ) -> Stamped:
+        pauses = self._marker.pauses.count
+        return Stamped(self._number + 1, self._began_s, passes, pauses, slots, blindness)
+
+    def _close(self, stamped: Stamped | None) -> None:
+        self._number += 1
+        self._began_s = time.monotonic()
+        self._marker.begin_step()
+        self._watcher.end_step()
+        if self._number == self._trial_end:
+            self._watcher.drop_uncalled()
+        for known, times_s in self._marker.clock.close(stamped):
+            self._emit(known.timing(times_s))
+        self._pacer.begin_step()
