@@ -34,10 +34,11 @@ def demo(result: Fields) -> RenderableType:
         _title(result, "simulated GPUs"),
         f"At equal caps, their clocks spread by {result['clock_spread']:.1%}.\n",
         rows,
-        f"\npower  {result['power_change']:+.1%}  "
-        f"({before['power_w']:.0f} → {after['power_w']:.0f} W, simulated)",
-        f"speed  {result['throughput_change']:+.1%}  "
-        f"({before['step_s'] * 1e3:.1f} → {after['step_s'] * 1e3:.1f} ms a step, simulated)",
+        "\nOver every step after the warm-up, with 95% intervals:",
+        f"power  {_change(result, 'power')}  "
+        f"{before['power_w']:.0f} → {after['power_w']:.0f} W, simulated",
+        f"speed  {_change(result, 'throughput')}  "
+        f"{before['step_s'] * 1e3:.1f} → {after['step_s'] * 1e3:.1f} ms a step, simulated",
         "caps   " + ", ".join(f"{w:+.0f} W on node {node}" for node, w in node_change_w.items()),
         "Caps are back as found." if result["restored"] else "Caps are NOT back as found.",
     )
@@ -96,6 +97,11 @@ def analysis(result: Fields) -> RenderableType:
             f"({result['confidence']} confidence).\nEvidence: {result['evidence']}."
         )
     return Group(verdict, rows, *notes)
+
+
+def _change(result: Fields, name: str) -> str:
+    low, high = result[f"{name}_interval"]
+    return f"{result[f'{name}_change']:+.1%} ({low:+.1%} to {high:+.1%})"
 
 
 def _title(result: Fields, gpus: str) -> Text:

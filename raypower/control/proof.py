@@ -80,12 +80,17 @@ class Proof:
         self._steps = []
 
 
+def student_t(degrees_of_freedom: int) -> float:
+    """For a 95% interval. Past the table's end it errs on the wide side."""
+    return _T[min(degrees_of_freedom, len(_T) - 1)]
+
+
 def _interval(logs: Floats) -> dict[str, float] | None:
     logs = logs[~np.isnan(logs)]
     if len(logs) < _FEWEST_PAIRS:
         return None
     mean = float(logs.mean())
-    margin = _T[len(logs) - 1] * float(logs.std(ddof=1)) / math.sqrt(len(logs))
+    margin = student_t(len(logs) - 1) * float(logs.std(ddof=1)) / math.sqrt(len(logs))
     return {
         "change": math.expm1(mean),
         "low": math.expm1(mean - margin),

@@ -13,11 +13,12 @@ from raypower.demo.training import build_trainer
 _POLL_S = 0.5
 
 
-def main(workers: int, steps: int, settings: str) -> None:
+def main(workers: int, steps: int, settings: str, log_folder: str) -> None:
     states = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     ray.init(address=os.environ["RAY_ADDRESS"])
-    trainer = raypower.attach(build_trainer(workers=workers, steps=steps), **json.loads(settings))
+    trainer = build_trainer(workers=workers, steps=steps, log_folder=log_folder)
+    raypower.attach(trainer, **json.loads(settings))
     with ThreadPoolExecutor() as pool:
         fit = pool.submit(trainer.fit)
         running = True
@@ -29,4 +30,4 @@ def main(workers: int, steps: int, settings: str) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
+    main(int(sys.argv[1]), int(sys.argv[2]), *sys.argv[3:])

@@ -1,6 +1,9 @@
 """A small, real DDP job. It learns to imitate a fixed random network, so it needs no data."""
 
+import json
 import time
+from pathlib import Path
+from typing import Any
 
 import ray.train
 import ray.train.torch
@@ -18,23 +21,29 @@ _BATCH = 16
 _WORK_S = 0.2
 
 
-def build_trainer(*, workers: int, steps: int, use_gpu: bool = False) -> TorchTrainer:
-    """A trainer whose result has the last loss as its `return_value`."""
+def build_trainer(
+    *, workers: int, steps: int, use_gpu: bool = False, log_folder: str | None = None
+) -> TorchTrainer:
+    """A trainer whose loop returns its last loss.
+
+    In `log_folder`, each rank leaves the time and its simulated GPU's energy at each step.
+    """
     return TorchTrainer(
         train_loop,  # type: ignore[arg-type]  # Ray's hint is older than return values.
-        train_loop_config={"steps": steps},
+        train_loop_config={"steps": steps, "log_folder": log_folder},
         scaling_config=ray.train.ScalingConfig(num_workers=workers, use_gpu=use_gpu),
     )
 
 
-def train_loop(settings: dict[str, int]) -> float:
+def train_loop(settings: dict[str, Any]) -> float:
     device = ray.train.torch.get_device()
     torch.manual_seed(0)
     teacher, student = _network().to(device), _network()
     pace = _Pace(student, simulated_gpu())
     model = ray.train.torch.prepare_model(student)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
-    torch.manual_seed(1 + ray.train.get_context().get_world_rank())
+    rank = ray.train.get_context().get_world_rank()
+    torch.manual_seed(1 + rank)
 
     loss = torch.tensor(float("nan"))
     pace.start_step()
@@ -48,6 +57,8 @@ def train_loop(settings: dict[str, int]) -> float:
         # A real host runs ahead of its GPU, whose next work starts as the collective ends.
         pace.start_step()
         optimizer.step()
+    if settings["log_folder"]:
+        Path(settings["log_folder"], f"steps-{rank}").write_text(json.dumps(pace.log))
     return loss.item()
 
 
@@ -62,6 +73,7 @@ class _Pace:
 
     def __init__(self, network: nn.Sequential, gpu: SimulatedGpu | None) -> None:
         self._gpu = gpu
+        self.log: list[tuple[float, float | None]] = []
         self._due_s = self._forward_s = 0.0
         if gpu:
             for block in network:
@@ -70,6 +82,7 @@ class _Pace:
     def start_step(self) -> None:
         if self._gpu:
             self._due_s = time.monotonic()
+            self.log.append((self._due_s, self._gpu.telemetry().energy_j))
             # A backward pass takes twice as long as its forward pass.
             self._forward_s = self._gpu.compute(_WORK_S) / (3 * _BLOCKS)
 
