@@ -1,9 +1,9 @@
 """Why a job's steps do not show which of its GPUs is slow."""
 
-from enum import StrEnum
+from enum import Enum
 
 
-class Blindness(StrEnum):
+class Blindness(str, Enum):
     """The values travel from the probe to the coordinator, so they keep their spelling."""
 
     ONE_GPU = "one-gpu"

@@ -1,6 +1,6 @@
 """The kinds of control, and which of them a job's steps allow."""
 
-from enum import StrEnum
+from enum import Enum
 from typing import NamedTuple
 
 from raypower.blindness import Blindness
@@ -9,7 +9,7 @@ from raypower.blindness import Blindness
 _CHANGE_STEPS = 5
 
 
-class Kind(StrEnum):
+class Kind(str, Enum):
     """The values are those of `control` in the state."""
 
     PER_GPU = "per-gpu"
