@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test test-slow lint bench wheel
+.PHONY: install demo test test-slow test-gpu lint bench wheel
 
 install: $(INSTALLED)
 
@@ -21,6 +21,10 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	$(BIN)/python -m pytest -m slow $(ARGS)
+
+# For a GPU host's own Python, which has torch and pytest. It installs nothing, and needs no Ray.
+test-gpu:
+	$(PYTHON) -m pytest tests/gpu --confcutdir=tests/gpu -s $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
