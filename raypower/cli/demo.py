@@ -23,7 +23,7 @@ def demo(mode: "Mode", as_json: bool) -> None:
     """Balance a real training job on simulated GPUs.
 
     Starts a Ray cluster of 2 nodes × 2 simulated GPUs on loopback, trains a small model with DDP,
-    and compares the job before and after its caps moved. It takes about 2 minutes, and needs no GPU.
+    and compares the job before and after its caps moved. It takes 2 minutes, and needs no GPU.
 
     \b
     Examples:

@@ -14,7 +14,7 @@ from raypower.control.headroom import Headroom
 from raypower.control.heat import Heat
 from raypower.control.lateness import Reading
 from raypower.control.pace import Pace
-from raypower.control.plan import Planner, last_arrival, odds_of_last, softness
+from raypower.control.plan import Planner, last_arrival, softness
 from raypower.control.screen import Kind, Screen
 from raypower.control.slowdown import Slowdown
 from raypower.control.values import Floats, Gpu, Move
@@ -128,7 +128,8 @@ class Adaptive:
             change, arrival = np.log(reading.cap_w / before_w), last_arrival(pace.lateness, scale)
             pace.move(pace.log_cap + bite, np.abs(change))
             cut = (last_arrival(pace.lateness, scale) - arrival) / pace.slope
-            self._slowdown.move(cut, _UNSURE * float(np.sqrt(np.mean(change**2))))
+            evening = -float(bite.mean()) - cut
+            self._slowdown.move(cut, evening, _UNSURE * float(np.sqrt(np.mean(change**2))))
         if self._untuned_w is None or np.abs(reading.cap_w - self._baseline.caps_w).max() < 1:
             self._untuned_w = reading.cap_w
             self._slowdown.restart()
@@ -148,9 +149,7 @@ class Adaptive:
             if changed.any() and self._landed_steps > _PATIENCE_STEPS:
                 most = int(np.where(changed, np.abs(self._pace.lateness), -1).argmax())
                 self._notice(f"{self._gpus[most].id} has changed pace")
-        # The caps can be to blame for a change only as far as a GPU that was cut is last.
-        ours = float(odds_of_last(self._pace.lateness, softness(self._pace)) @ self._cuts())
-        if self._slowdown.learn(reading.step_s, at_baseline, ours):
+        if self._slowdown.learn(reading.step_s, at_baseline, ours=float(self._cuts().max())):
             self._plan_at = 0
         return True
 
@@ -186,7 +185,7 @@ class Adaptive:
         error = max(_BLOCK_ERROR, self._config.max_slowdown / 15)
         steps = int(np.clip(slowdown.noise / error**2, *_BLOCK_STEPS))
         # Lost: no step under the tuned caps can tell whether they or the job made the change.
-        lost = slowdown.error > max(
+        lost = max(slowdown.error, slowdown.unverified) > max(
             2 * math.sqrt(slowdown.noise / steps), 0.002, self._config.max_slowdown / 5
         )
         lost = lost and self._landed_steps > 3 * _LEAST_STEPS and self._rested_steps > 2 * steps
@@ -246,7 +245,7 @@ class Adaptive:
         if slowdown.error > _BLIND:
             return planner.caps_w, ""
         room = math.log1p(bound) - max(0.0, slowdown.slowdown)
-        planned_w = planner.thriftiest_w(room / slowdown.elasticity, slowdown.elasticity)
+        planned_w = planner.thriftiest_w(room, slowdown.elasticity, slowdown.crowding)
         saved = 1 - float(planned_w.sum() / planner.caps_w.sum())
         now = f"slowdown is {math.expm1(slowdown.slowdown):.2%} of the {bound:.2%} allowed"
         # Just after a move, the slowdown is known from few steps, and temperatures still drift.
@@ -256,7 +255,7 @@ class Adaptive:
             return np.maximum(planned_w, planner.caps_w), f"backing off, as {now}"
         if saved > 1.5 * _WORTH_WATTS and (room > doubt or not self._is_tuned):
             return planned_w, f"saving power, as {now}"
-        even_w = planner.thriftiest_w(0.0, slowdown.elasticity)
+        even_w = planner.thriftiest_w(0.0, slowdown.elasticity, slowdown.crowding)
         if even_w.sum() < (1 - _WORTH_WATTS) * planner.caps_w.sum() and self._is_no_noise(
             planner, even_w
         ):

@@ -61,14 +61,17 @@ class Planner:
         unhurried = float(self.lateness(further_w).max()) - ample
         return np.minimum(caps_w, self._caps_at_w(self._pulled(unhurried)))
 
-    def thriftiest_w(self, cut: float, elasticity: float) -> Floats:
-        """The lowest caps that are worth no more than a `cut` in the last GPU's ln(cap)."""
+    def thriftiest_w(self, room: float, elasticity: float, crowding: float) -> Floats:
+        """The lowest caps that add no more than `room` to ln(step time)."""
         best, worst = self._pace_range
         most_w = self.bounds.limits.fill(self._caps_at_w, best, worst)
         for _ in range(16):
             middle = (best + worst) / 2
             caps_w = np.minimum(most_w, self._caps_at_w(middle))
-            if self.cut(caps_w) <= cut and self._saves_energy(caps_w, elasticity):
+            cut = self.cut(caps_w)
+            evening = float(np.log(self._biting_w / np.minimum(caps_w, self.reach_w)).mean()) - cut
+            added = elasticity * cut + crowding * evening
+            if added <= room and self._saves_energy(caps_w, elasticity):
                 best = middle
             else:
                 worst = middle

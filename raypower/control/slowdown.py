@@ -4,9 +4,15 @@ import math
 
 import numpy as np
 
-_BASE, _SLOWDOWN, _ELASTICITY = range(3)
+_BASE, _SLOWDOWN, _ELASTICITY, _CROWDING = range(4)
 _FIRST_ELASTICITY, _FIRST_ELASTICITY_DOUBT = 0.6, 0.3
 _ELASTICITY_RANGE = (0.1, 1.5)
+# Ranks that arrive together contend for hosts and links, so cutting a leader may not be free.
+# It is free until steps show otherwise. This is the standard deviation of that first guess.
+_FIRST_CROWDING_DEVIATION = 0.1
+# Crowding grows as the ranks draw level, so each move adds this times its size to the deviation.
+_CROWDING_CHANGE = 3.0
+_CROWDING_RANGE = (0.0, 3.0)
 # How far a move's effect may be from the prediction, as a share of it.
 _OWN_ANSWER = 0.25
 # Standard deviations of what one step may change unseen, in ln(time).
@@ -18,15 +24,19 @@ _CHANGED = 4.6
 
 
 class Slowdown:
-    """A Kalman filter on ln(step time): the baseline's, the slowdown, and the elasticity.
+    """A Kalman filter on ln(step time): the baseline's, the slowdown, the elasticity, the crowding.
 
-    A step at the baseline's caps shows the first, and any other the sum of the first two. So
-    drift is not taken for slowdown, and every baseline step ever run counts.
+    A step at the baseline's caps shows the first, and any other the sum of the first two, so every
+    baseline step ever run counts. Steps under tuned caps cannot tell the job's own drift from the
+    caps' doing. Whatever they add is therefore slowdown, until a baseline step shows otherwise.
     """
 
     def __init__(self) -> None:
-        self._state = np.array([0.0, 0.0, _FIRST_ELASTICITY])
-        self._doubt = np.diag([100.0, 0.0, _FIRST_ELASTICITY_DOUBT**2])
+        self._state = np.array([0.0, 0.0, _FIRST_ELASTICITY, 0.0])
+        self._doubt = np.diag(
+            [100.0, 0.0, _FIRST_ELASTICITY_DOUBT**2, _FIRST_CROWDING_DEVIATION**2]
+        )
+        self._measured_base = math.inf
         self.noise = _LEAST_NOISE**2
         self._runs = np.zeros(len(_DECAYS))
         self._previous: tuple[float, bool] | None = None
@@ -34,7 +44,12 @@ class Slowdown:
 
     @property
     def slowdown(self) -> float:
-        return float(self._state[_SLOWDOWN])
+        return float(self._state[_SLOWDOWN]) + self.unverified
+
+    @property
+    def unverified(self) -> float:
+        """The part of `slowdown` that looks like the job's own drift, which no baseline has seen."""
+        return max(0.0, float(self._state[_BASE]) - self._measured_base)
 
     @property
     def error(self) -> float:
@@ -46,14 +61,23 @@ class Slowdown:
         """By how much ln(step time) falls when the last GPU's ln(cap) rises."""
         return float(self._state[_ELASTICITY])
 
+    @property
+    def crowding(self) -> float:
+        """By how much ln(step time) rises when the leaders' ln(cap) falls towards the last's."""
+        return float(self._state[_CROWDING])
+
     def is_outlier(self, step_s: float, at_baseline: bool) -> bool:
         miss, variance = self._miss(math.log(step_s), at_baseline)
         return self._noise_steps >= 4 and abs(miss) > max(0.01, 6 * math.sqrt(variance))
 
     def restart(self) -> None:
         """The caps in force are the baseline's, so what looked like slowdown is its own time."""
-        fold = np.array([[1.0, 1, 0], [0, 0, 0], [0, 0, 1]])
-        self._state, self._doubt = fold @ self._state, fold @ self._doubt @ fold.T
+        fold = np.eye(len(self._state))
+        fold[_BASE, _SLOWDOWN] = 1.0
+        fold[_SLOWDOWN, _SLOWDOWN] = 0.0
+        self._state = fold @ self._state
+        self._doubt = fold @ self._doubt @ fold.T
+        self._measured_base = math.inf
 
     def lose_track(self, by: float, ours: float) -> None:
         """The steps have changed by about this share. The caps can explain `ours` at most."""
@@ -62,10 +86,15 @@ class Slowdown:
         self._runs[:] = 0.0
         self._previous = None
 
-    def move(self, cut: float, unsure: float) -> None:
-        """Follow a move that is worth a `cut` in the last GPU's ln(cap), give or take `unsure`."""
-        effect = np.eye(3)
+    def move(self, cut: float, evening: float, unsure: float) -> None:
+        """Follow a move that is worth a `cut` in the last GPU's ln(cap), give or take `unsure`.
+
+        `evening` is how much more than that it took off the GPUs on average.
+        """
+        effect = np.eye(len(self._state))
         effect[_SLOWDOWN, _ELASTICITY] = cut
+        effect[_SLOWDOWN, _CROWDING] = evening
+        self._doubt[_CROWDING, _CROWDING] += (_CROWDING_CHANGE * evening) ** 2
         self._doubt[_ELASTICITY, _ELASTICITY] += (self.elasticity * min(0.3, 3 * abs(cut))) ** 2
         self._state = effect @ self._state
         self._doubt = effect @ self._doubt @ effect.T
@@ -75,7 +104,10 @@ class Slowdown:
         self._previous = None
 
     def learn(self, step_s: float, at_baseline: bool, ours: float) -> bool:
-        """Take one step. Returns whether the steps have plainly changed by themselves."""
+        """Take one step. Returns whether the steps have plainly changed by themselves.
+
+        `ours` is the most that the caps can explain of a change. It is 0 while they are untuned.
+        """
         time = math.log(step_s)
         self._learn_noise(time, at_baseline)
         if self._noise_steps < 4:
@@ -89,7 +121,7 @@ class Slowdown:
         if changed:
             self.lose_track(math.sqrt(miss**2 + self.noise), ours)
             miss, variance = self._miss(time, at_baseline)
-        seen = np.array([1.0, not at_baseline, 0.0])
+        seen = np.array([1.0, not at_baseline, 0.0, 0.0])
         gain = self._doubt @ seen / variance
         limit = _OUTLIER * math.sqrt(variance)
         self._state = self._state + gain * min(max(miss, -limit), limit)
@@ -97,6 +129,9 @@ class Slowdown:
         self._state[_ELASTICITY] = min(
             max(self.elasticity, _ELASTICITY_RANGE[0]), _ELASTICITY_RANGE[1]
         )
+        self._state[_CROWDING] = np.clip(self.crowding, *_CROWDING_RANGE)
+        if at_baseline or ours == 0:
+            self._measured_base = float(self._state[_BASE])
         return changed
 
     def _miss(self, time: float, at_baseline: bool) -> tuple[float, float]:

@@ -62,6 +62,43 @@ def test_gpu_red_spends_its_slowdown_and_no_more(bound):
     assert plant.unevenness() < 0.01
 
 
+class CrowdedPlant(Plant):
+    """Its step is up to 3% longer when all ranks arrive together, which no mark shows."""
+
+    def __init__(self, config, seed):
+        super().__init__(config)
+        self.random = np.random.default_rng(seed)
+        self.slowdowns = []
+
+    def step_s(self, caps_w):
+        compute_s = self.compute_s(caps_w)
+        leads = np.sort(1 - compute_s / compute_s.max())[1:]
+        return compute_s.max() * (1 + 0.03 * np.exp(-leads / 0.015).mean())
+
+    def crowd(self, sample):
+        step_s = self.step_s(sample.cap_w)
+        self.slowdowns.append(step_s / self.step_s(self.untuned_w) - 1)
+        return replace(sample, step_s=step_s * self.random.normal(1.05, 0.01))
+
+
+def test_gpu_red_keeps_its_bound_when_an_even_pace_has_a_cost_of_its_own():
+    plants = [CrowdedPlant(Config(mode="gpu-red"), seed) for seed in range(4)]
+    for plant in plants:
+        plant.run(500, plant.crowd)
+    assert np.mean([plant.slowdowns[50:] for plant in plants]) < 0.005
+    assert np.mean([plant.controller.caps_w for plant in plants]) < 0.98 * 700
+
+
+def test_gpu_red_keeps_its_cuts_once_a_baseline_shows_that_the_job_itself_slowed():
+    plant = Plant(Config(mode="gpu-red")).run(200)
+    cut_w = plant.controller.caps_w.sum()
+    plant.decisions.clear()
+    plant.work *= 1.02
+    plant.run(150)
+    assert any("measuring the baseline" in decision.reason for decision in plant.decisions)
+    assert plant.controller.caps_w.sum() == pytest.approx(cut_w, rel=0.01)
+
+
 def test_gpu_red_backs_off_when_a_cut_gpu_becomes_the_straggler():
     plant = Plant(Config(mode="gpu-red")).run(200)
     plant.work[0] *= 1.1
