@@ -38,10 +38,13 @@ def test_each_commands_help_has_an_example(name):
         ("restore --address head:6379", "--address is for --cluster"),
     ],
 )
-def test_a_mistake_gets_its_cause_on_stderr_and_no_traceback(line, cause):
-    result = CliRunner().invoke(main, line, catch_exceptions=False)
-    assert (result.exit_code > 0, result.stdout) == (True, "")
-    assert cause in result.stderr
+def test_a_mistake_gets_its_cause_on_stderr_and_no_traceback(line, cause, capsys):
+    # Before click 8.2, CliRunner mixes stderr into stdout.
+    with pytest.raises(SystemExit) as ended:
+        main(line.split())
+    printed = capsys.readouterr()
+    assert (ended.value.code > 0, printed.out) == (True, "")
+    assert cause in printed.err
 
 
 @pytest.mark.parametrize(

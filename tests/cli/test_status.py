@@ -1,7 +1,6 @@
 import socket
 
 import pytest
-from click.testing import CliRunner
 
 from raypower.cli import main, render_state, tables
 from raypower.cluster import view
@@ -36,16 +35,20 @@ def test_with_no_coordinator_it_says_how_one_starts():
 
 
 @pytest.mark.parametrize("address", ["head", "127.0.0.1:port"])
-def test_an_address_of_the_wrong_form_is_named(address):
-    result = CliRunner().invoke(main, ["status", "--address", address])
-    assert (result.exit_code, result.stdout) == (1, "")
-    assert f"{address!r} is neither" in result.stderr
+def test_an_address_of_the_wrong_form_is_named(address, capsys):
+    with pytest.raises(SystemExit) as ended:
+        main(["status", "--address", address])
+    printed = capsys.readouterr()
+    assert (ended.value.code, printed.out) == (1, "")
+    assert f"{address!r} is neither" in printed.err
 
 
-def test_a_dead_address_fails_without_rays_retries():
+def test_a_dead_address_fails_without_rays_retries(monkeypatch, capsys):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unused.getsockname()[1]}"
-        result = CliRunner().invoke(main, ["status"], env={"RAY_ADDRESS": address})
-    assert result.exit_code == 1
-    assert f"no Ray cluster answers at {address}" in result.stderr
+        monkeypatch.setenv("RAY_ADDRESS", address)
+        with pytest.raises(SystemExit) as ended:
+            main(["status"])
+    assert ended.value.code == 1
+    assert f"no Ray cluster answers at {address}" in capsys.readouterr().err
