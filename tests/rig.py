@@ -104,6 +104,8 @@ class Rig:
 class RigJob:
     def __init__(self, rig, name, gpus, settings):
         self.rig, self.gpus, self.attempts, self.lines, self.loader_s = rig, gpus, 0, [], 0.0
+        # With a blindness, the steps have no marks, as the probe sends them.
+        self.blindness = None
         settings = given(Config(**{"warmup_steps": 0} | settings))
         self.spec = JobSpec(id=f"id-{name}", name=name, settings=settings, started_s=rig.now_s)
         self.word = Announcement(job=self.spec)
@@ -142,7 +144,10 @@ class RigJob:
             for start_s, gpu in zip(starts_s, self.gpus, strict=True)
         ]
         for rank, marks_s in enumerate(zip(starts_s, ends_s, strict=True)):
-            self.post(rank, steps=[Step(self.step, self.rig.now_s - 0.4, max(ends_s), marks_s)])
+            seen_s = () if self.blindness else marks_s
+            start_s = self.rig.now_s - 0.4
+            step = Step(self.step, start_s, max(ends_s), seen_s, blindness=self.blindness)
+            self.post(rank, steps=[step])
 
     def end(self):
         self.running = False

@@ -148,10 +148,10 @@ def test_gpu_realloc_with_no_room_under_the_ceiling_gives_the_remedy(rig):
     assert "set budget_w below 2600" in rig.start(mode="gpu-realloc").state["warnings"][0]
 
 
-def test_a_job_with_no_marks_is_told_what_to_call(rig):
+def test_a_job_with_no_steps_is_told_what_to_call(rig):
     job = rig.start()
     rig.beat(250)
-    assert "raypower.watch(model)" in job.state["warnings"][0]
+    assert "raypower.step()" in job.state["warnings"][0]
 
 
 @pytest.mark.parametrize(("outcome", "phase"), [("failed", "failed"), (None, "stopped")])

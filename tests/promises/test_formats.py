@@ -41,3 +41,13 @@ def test_a_record_of_format_1_opens_whole():
     assert (record.unread, record.end.outcome, len(record.gpus)) == (0, "finished", 2)
     assert summarise(record)["changes"]["power"]["change"] < 0
     assert page.render(record).count("<img") == 4
+
+
+def test_a_record_of_format_2_opens_whole():
+    record = read_record(HERE / "record-2.jsonl")
+    assert (record.unread, record.end.outcome, len(record.gpus)) == (0, "finished", 2)
+    assert {point.step_s is None for point in record.points} == {True, False}
+    summary = summarise(record)
+    assert summary["control"] == "uniform"
+    assert summary["changes"]["power"]["change"] < 0
+    assert "uniform" in page.render(record)

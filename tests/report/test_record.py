@@ -74,7 +74,7 @@ def test_it_is_copied_to_storage_that_is_not_mounted(job, tmp_path):
     [
         ("", "not a run record"),
         ("[]", "not a run record"),
-        ('{"kind": "header", "format": 2}', "later release"),
+        ('{"kind": "header", "format": 3}', "later release"),
     ],
 )
 def test_what_is_no_record_is_named(tmp_path, text, cause):
