@@ -59,12 +59,15 @@ def survey(optimizers: Collection[Any], chosen: nn.Module | None) -> Survey | No
     adapter = (framework_of(model) or OwnLoop)(model)
     # A plain module around a framework's is seldom the one that is called.
     called = wrappers + [m for m in models if not wrappers or m is chosen or _is_compiled(m)]
-    entries = {id(module): module for module in called}
+    entries = {id(module): module for module in called if _takes_hooks(module)}
     others = {id(part): part for root in roots for part in _callable_parts(root)}
     device = next(model.parameters()).device
+    blindness = _other_parallelism(found) or adapter.blindness
+    if not (blindness or entries):
+        blindness = Blindness.NO_PASSES
     return Survey(
         adapter=adapter,
-        blindness=_other_parallelism(found) or adapter.blindness,
+        blindness=blindness,
         device=device,
         parameters=_trainable(wrappers or models),
         entries=list(entries.values()),
@@ -123,7 +126,7 @@ def _wrappers(module: nn.Module) -> Iterator[nn.Module]:
 
 def _callable_parts(module: nn.Module, is_part: bool = False) -> Iterator[nn.Module]:
     """A loop may call a module, or a part of it, as `vae.encode()` calls `vae.encoder`."""
-    if isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
+    if not _takes_hooks(module):
         return
     is_container = type(module).forward is nn.Module.forward
     if not is_container:
@@ -133,6 +136,10 @@ def _callable_parts(module: nn.Module, is_part: bool = False) -> Iterator[nn.Mod
         return
     for part in parts:
         yield from _callable_parts(part, is_part=not is_container)
+
+
+def _takes_hooks(module: nn.Module) -> bool:
+    return not isinstance(module, torch.jit.ScriptModule)
 
 
 def _is_compiled(module: nn.Module) -> bool:

@@ -9,6 +9,8 @@ import torch
 
 Undo = Callable[[], None]
 
+_COPIED = "raypower.copied_hook"
+
 
 class Hook:
     def __init__(self, function: Callable[..., None]) -> None:
@@ -20,7 +22,20 @@ class Hook:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy gets a function that takes anything, does nothing, and loads without raypower.
-        return functools.partial, (sys.audit, "raypower.copied_hook")
+        return functools.partial, (sys.audit, _COPIED)
+
+
+def remove_copied(model: torch.nn.Module) -> None:
+    """Take out the forward hooks that a copy of a watched model has, which do nothing."""
+    for module in model.modules():
+        for table in (module._forward_pre_hooks, module._forward_hooks):
+            for key, hook in list(table.items()):
+                if _is_copied(hook):
+                    del table[key]
+
+
+def _is_copied(hook: object) -> bool:
+    return isinstance(hook, functools.partial) and (hook.func, hook.args) == (sys.audit, (_COPIED,))
 
 
 def around(

@@ -116,6 +116,8 @@ class Probe:
         self._has_failed = True
         self._searches_left = 0
         self._blindness = Blindness.PROBE_ERROR
+        # The marked steps that are still on the device could each repeat the error.
+        self._marker.clock = self._make_clock(self._device)
 
     def _choose(self, model: nn.Module) -> None:
         self._chosen = weakref.ref(model)

@@ -61,7 +61,8 @@ class Watcher:
             hook = self._guard(self._listener.on_gradient, slot)
             self._undo.append(parameter.register_post_accumulate_grad_hook(hook).remove)
         # TorchScript would try to compile a module's hooks, and fail.
-        before, after = self._guard(self._unhook_modules), self._guard(self._hook_modules)
+        before = self._guard(self._on_script)
+        after = self._guard(self._hook_modules)
         self._undo.append(hooks.patch(torch.jit._recursive, "create_script_module", before, after))
 
     def drop_uncalled(self) -> None:
@@ -86,8 +87,12 @@ class Watcher:
             if (module := reference()) is not None:
                 self._module_hooks += hooks.around(module, before, after)
 
-    def _unhook_modules(self, *_: object) -> None:
+    def _unhook_modules(self) -> None:
         hooks.undo_all(self._module_hooks)
+
+    def _on_script(self, module: nn.Module, *_: object) -> None:
+        self._unhook_modules()
+        hooks.remove_copied(module)
 
     def _on_call(self, module: nn.Module, _inputs: object) -> None:
         is_nested = self._entered not in (None, id(module))

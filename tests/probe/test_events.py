@@ -1,11 +1,16 @@
-"""The CUDA path: the real probe on a model of streams, and on a GPU if there is one."""
+"""The CUDA path: the real probe on a model of streams. tests/gpu runs it on a GPU."""
 
 import threading
 
 import pytest
 import torch
 from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
+import raypower
+from raypower.blindness import Blindness
+from raypower.probe import manual
 from raypower.probe.clocks import END, EventClock
 from raypower.probe.probe import Probe
 from tests.probe.fake_cuda import FakeCuda
@@ -15,7 +20,11 @@ STEP_S = 3 * LAYERS * LAYER_S + WAIT_S
 CPU = torch.device("cpu")
 
 
-def train(cuda, steps, before_optimizer=lambda step: None):
+def probe_on(cuda, emit):
+    return Probe(emit, pytest.fail, CPU, lambda device: EventClock(cuda, device))
+
+
+def train(cuda, steps, before_optimizer=lambda step: None, check=lambda step: None):
     model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(LAYERS)))
     queue = torch.autograd.Variable._execution_engine.queue_callback
 
@@ -31,7 +40,12 @@ def train(cuda, steps, before_optimizer=lambda step: None):
     # As DDP does: late in the pass, it queues the wait for its reductions.
     model[0].bias.register_hook(lambda _: queue(lambda: run(WAIT_S)))
     optimizer, seen = torch.optim.SGD(model.parameters(), lr=0), []
-    with Probe(seen.append, pytest.fail, CPU, lambda device: EventClock(cuda, device)) as probe:
+
+    def emit(step):
+        check(step)
+        seen.append(step)
+
+    with probe_on(cuda, emit) as probe:
         probe.watch(model)
         for step in range(steps):
             model(torch.ones(1, 2)).sum().backward()
@@ -86,6 +100,80 @@ def test_a_graph_capture_is_left_alone_and_its_steps_are_not_measured():
     assert [step.step_s for step in steps] == pytest.approx([STEP_S] * len(steps))
 
 
+@pytest.mark.usefixtures("group")
+@pytest.mark.parametrize("steps_when_eager", [False, True])
+@pytest.mark.parametrize(
+    ("wrap", "reason"),
+    [(nn.Sequential, Blindness.ONE_GPU), (DistributedDataParallel, Blindness.NO_PASSES)],
+)
+def test_step_alone_times_a_graphs_replays_without_marks(
+    wrap, reason, steps_when_eager, monkeypatch
+):
+    cuda = FakeCuda()
+    model = wrap(nn.Linear(2, 2))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    seen = []
+
+    def run_in_python():
+        model(torch.ones(1, 2)).sum().backward()
+        optimizer.step()
+
+    with probe_on(cuda, seen.append) as probe:
+        monkeypatch.setattr(manual, "probe", probe)
+        for _ in range(3):
+            run_in_python()
+            if steps_when_eager:
+                raypower.step()
+        cuda.capturing = True
+        run_in_python()
+        cuda.capturing = False
+        seen.clear()
+        for _ in range(20):
+            # The host is one replay ahead.
+            cuda.host_waits()
+            cuda.compute.run(STEP_S)
+            raypower.step()
+    assert len(seen) >= 14
+    assert [step.number for step in seen] == list(range(seen[0].number, seen[-1].number + 1))
+    assert {(step.marks_s, step.blindness) for step in seen} == {((), reason)}
+    assert [step.step_s for step in seen] == pytest.approx([STEP_S] * len(seen))
+
+
+@pytest.mark.usefixtures("group")
+@pytest.mark.parametrize(("layers", "passes"), [(100, 1), (10, 12)])
+def test_under_fsdp_a_step_has_a_bounded_number_of_events_however_many_its_waits(layers, passes):
+    cuda = FakeCuda()
+    model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(layers)))
+    for module in (*model, model):
+        fully_shard(module)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    seen = []
+    with probe_on(cuda, seen.append):
+        for _ in range(4):
+            cuda.records = 0
+            for _ in range(passes):
+                model(torch.ones(1, 2)).sum().backward()
+            optimizer.step()
+    assert (seen[-1].number, len(seen[-1].marks_s)) == (4, 14)
+    # Two for each of 32 waits, and five for the passes.
+    assert cuda.records <= 69
+
+
+def test_the_steps_that_are_still_on_the_gpu_at_an_error_do_not_repeat_it():
+    cuda = FakeCuda()
+
+    def stay_five_steps_ahead(step):
+        cuda.host_s = max(0, step - 4) * STEP_S - 0.001
+
+    def fail_on_marks(step):
+        if step.marks_s:
+            raise ValueError("a bug")
+
+    steps = train(cuda, 30, stay_five_steps_ahead, fail_on_marks)
+    assert {step.blindness for step in steps} == {Blindness.PROBE_ERROR}
+    assert [step.step_s for step in steps] == pytest.approx([STEP_S] * len(steps))
+
+
 def test_a_prefetch_on_another_stream_does_not_move_a_mark():
     cuda = FakeCuda()
     clock = EventClock(cuda, None)
@@ -117,32 +205,3 @@ def test_the_probe_adds_no_operation_and_a_users_profiler_keeps_working():
         return names[names.index("aten::ones") :]
 
     assert operations(True) == operations(False)
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_on_a_gpu_it_times_the_device_with_no_synchronisation_and_survives_a_capture():
-    device, seen = torch.device("cuda"), []
-    model = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(8))).to(device)
-    optimizer, batch = torch.optim.SGD(model.parameters(), lr=0), torch.ones(4096, 2048).to(device)
-
-    def step():
-        optimizer.zero_grad()
-        model(batch).sum().backward()
-        optimizer.step()
-
-    with Probe(seen.append, pytest.fail, device) as probe, torch.cuda.stream(torch.cuda.Stream()):
-        probe.watch(model)
-        for _ in range(3):
-            torch.cuda.set_sync_debug_mode("error")
-            try:
-                for _ in range(6):
-                    step()
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
-            torch.cuda.synchronize()
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            step()
-        graph.replay()
-    assert len(seen) >= 8
-    assert all(0 <= s.marks_s[0] < max(s.marks_s) <= s.step_s for s in seen)

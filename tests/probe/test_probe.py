@@ -6,21 +6,32 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch._dynamo.testing import CompileCounter
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import (
+    FullyShardedDataParallel,
+    fully_shard,
+    fully_sharded_data_parallel,
+)
+from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 import raypower
+from raypower.blindness import Blindness
 from raypower.probe.probe import Probe
 
 pytestmark = pytest.mark.usefixtures("group")
 
+CPU = torch.device("cpu")
+scripts = pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+
 
 @contextmanager
-def probed(give_up=pytest.fail):
+def probed():
     steps = []
-    with Probe(steps.append, give_up, torch.device("cpu")) as probe:
+    with Probe(steps.append, pytest.fail, CPU) as probe:
         yield steps, probe
 
 
@@ -29,8 +40,8 @@ def network():
     return nn.Sequential(*(nn.Linear(4, 4) for _ in range(20)))
 
 
-def train(model, steps, passes=1, skipped=(), between=lambda step: None):
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+def train(model, steps, passes=1, skipped=(), between=lambda step: None, optimizer=None):
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.01)
     for step in range(steps):
         for _ in range(passes):
             (loss := model(torch.ones(2, 4)).sum()).backward()
@@ -79,13 +90,16 @@ def test_a_step_after_an_evaluation_or_a_checkpoint_is_left_out():
 
 
 def test_the_model_still_pickles_and_copies_and_its_copies_are_not_watched():
+    model = DistributedDataParallel(network())
+    # Once a loop's optimizer has gone, the probe moves on to the next one.
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     with probed() as (steps, _):
-        train(model := DistributedDataParallel(network()), 4)
+        train(model, 4, optimizer=optimizer)
         pickled = pickle.dumps(model)
         for twin in (copy.deepcopy(model), pickle.loads(pickled)):
             train(twin, 4)
     assert numbers(steps) == [3, 4]
-    assert b"raypower.train" not in pickled
+    assert b"raypower.probe" not in pickled
 
 
 def compiled(how, backend):
@@ -146,11 +160,24 @@ def test_it_moves_on_to_the_next_model_that_is_trained():
     assert (len(steps) > 10, len(first._forward_pre_hooks)) == (True, 0)
 
 
-def test_a_model_that_it_cannot_find_is_reported_and_watch_mends_that():
-    problems = []
-    with probed(problems.append):
+def test_a_model_that_it_cannot_find_has_steps_without_marks_and_watch_mends_that():
+    model = network()
+    # The optimizer has master copies of the weights, which are in no module.
+    masters = [parameter.detach().clone().requires_grad_() for parameter in model.parameters()]
+    optimizer = torch.optim.SGD(masters, lr=0.01)
+    with probed() as (steps, probe):
+        train(model, 6, optimizer=optimizer)
+        assert numbers(steps) == [4, 5, 6]
+        assert {(step.marks_s, step.blindness) for step in steps} == {((), Blindness.NO_MODEL)}
+        probe.watch(model)
+        train(model, 4, optimizer=optimizer)
+    assert (steps[-1].number, len(steps[-1].marks_s), steps[-1].blindness) == (10, 14, None)
+
+
+def test_a_plain_model_on_one_gpu_has_marks_only_if_it_is_watched():
+    with probed() as (steps, _):
         train(network(), 5)
-    assert "call raypower.watch(model)" in problems[0]
+    assert [(step.marks_s, step.blindness) for step in steps] == [((), Blindness.ONE_GPU)] * 2
     with probed() as (steps, probe):
         probe.watch(model := network())
         train(model, 5)
@@ -171,8 +198,136 @@ def test_outside_a_job_watch_mark_and_step_do_nothing():
     assert (raypower.mark(), raypower.step(), len(model._forward_pre_hooks)) == (None, None, 0)
 
 
-def test_an_error_in_the_probe_stops_only_the_probe():
+def test_after_an_error_in_the_probe_the_steps_go_on_without_marks(caplog):
+    steps = []
+
+    def emit_unless_marked(step):
+        if step.marks_s:
+            raise ValueError("a bug")
+        steps.append(step)
+
+    model = DistributedDataParallel(network())
+    with Probe(emit_unless_marked, pytest.fail, CPU):
+        loss = train(model, 12)
+        assert not model._forward_pre_hooks
+    assert loss == train(network(), 12)
+    assert numbers(steps)[-3:] == [10, 11, 12]
+    assert {step.blindness for step in steps} == {Blindness.PROBE_ERROR}
+    assert caplog.messages == [
+        "raypower: only steps are timed from here on, as the probe failed: ValueError: a bug"
+    ]
+
+
+def test_a_second_error_stops_the_probe_and_not_the_loop():
     problems = []
-    with Probe(lambda step: 1 / 0, problems.append, torch.device("cpu")):
-        train(DistributedDataParallel(network()), 6)
+    with Probe(lambda step: 1 / 0, problems.append, CPU):
+        loss = train(DistributedDataParallel(network()), 12)
+    assert loss == train(network(), 12)
     assert problems == ["the probe failed: ZeroDivisionError: division by zero"]
+
+
+@scripts
+def test_a_scripted_model_has_its_marks_under_ddp():
+    with probed() as (steps, _):
+        loss = train(DistributedDataParallel(torch.jit.script(network())), 6)
+    assert loss == train(torch.jit.script(network()), 6)
+    assert [(step.number, len(step.marks_s)) for step in steps] == [(n, 14) for n in (3, 4, 5, 6)]
+
+
+@scripts
+def test_a_scripted_model_takes_no_hooks_so_watching_it_gives_steps_without_marks(caplog):
+    model = torch.jit.script(network())
+    with probed() as (steps, probe):
+        probe.watch(model)
+        train(model, 6)
+    assert numbers(steps) == [4, 5, 6]
+    assert {step.blindness for step in steps} == {Blindness.NO_PASSES}
+    assert caplog.messages == []
+
+
+@scripts
+@pytest.mark.parametrize("exported", [lambda model: model, copy.deepcopy], ids=["itself", "a copy"])
+def test_a_watched_model_can_be_scripted_and_stays_watched(exported):
+    model = network()
+    batch = torch.ones(2, 4)
+    scripted = []
+
+    def export(step):
+        if step == 3:
+            scripted.append(torch.jit.script(exported(model)))
+
+    with probed() as (steps, probe):
+        probe.watch(model)
+        train(model, 8, between=export)
+    assert scripted[0](batch).shape == batch.shape
+    assert (steps[-1].number, len(steps[-1].marks_s)) == (8, 14)
+
+
+def patchable():
+    """What the probe may replace, for the whole process."""
+    owners = (
+        dist.ProcessGroup,
+        dist.Work,
+        FSDPParamGroup,
+        fully_sharded_data_parallel,
+        torch.jit._recursive,
+    )
+    return {(owner, name): value for owner in owners for name, value in vars(owner).items()}
+
+
+def hooks_on(model):
+    tables = [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
+    tables += [parameter._post_accumulate_grad_hooks or {} for parameter in model.parameters()]
+    for module in model.modules():
+        tables += [module._forward_pre_hooks, module._forward_hooks, module._state_dict_pre_hooks]
+    compiled_calls = [module._compiled_call_impl for module in model.modules()]
+    return [list(table.values()) for table in tables], compiled_calls
+
+
+def compiled_in_place(model):
+    model = DistributedDataParallel(model)
+    model.compile(backend="eager")
+    return model
+
+
+@pytest.mark.filterwarnings("ignore:FSDP is switching to use `NO_SHARD`")
+@pytest.mark.parametrize(
+    ("wrap", "own_patches"),
+    [
+        (DistributedDataParallel, set()),
+        (compiled_in_place, set()),
+        (fully_shard, {"pre_forward"}),
+        (lambda model: FullyShardedDataParallel(model, device_id=CPU), {"_pre_forward_unshard"}),
+    ],
+    ids=["ddp", "compiled in place", "fsdp2", "fsdp1"],
+)
+def test_closing_undoes_every_patch_and_hook(wrap, own_patches):
+    model = wrap(network())
+    train(model, 1)
+    found = patchable()
+    hooks = hooks_on(model)
+    with probed():
+        train(model, 3)
+        patched = {key[1] for key, value in patchable().items() if value is not found[key]}
+        assert patched >= {"allreduce", "barrier", "wait", "create_script_module", *own_patches}
+        assert hooks_on(model) != hooks
+    assert patchable() == found
+    assert hooks_on(model) == hooks
+
+
+def test_closing_keeps_a_wrapper_that_someone_else_has_added_since():
+    calls = []
+    found = vars(dist.ProcessGroup)["allreduce"]
+    try:
+        with probed():
+            probes = dist.ProcessGroup.allreduce
+
+            def theirs(*arguments):
+                calls.append("theirs")
+                return probes(*arguments)
+
+            dist.ProcessGroup.allreduce = theirs
+        dist.all_reduce(torch.ones(1))
+    finally:
+        dist.ProcessGroup.allreduce = found
+    assert calls == ["theirs"]
