@@ -5,6 +5,7 @@ import json
 import os
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -13,65 +14,98 @@ import psutil
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 from benchmarks.common import table
 from raypower.probe.probe import Probe
+from raypower.probe.timeline import Timing
 from raypower.train.sender import Sender
 
-CPU, LAYERS, ROUNDS, BLOCK_STEPS, LONG_STEPS = torch.device("cpu"), 32, 150, 10, 100_000
+CPU = torch.device("cpu")
+LAYERS = 32
+ROUNDS = 60
+# A new probe finds the model in these, and drops the hooks that it does not need.
+FIRST_STEPS = 4
+BLOCK_STEPS = 8
+LONG_STEPS = 100_000
+# The paper's method profiles one step in this many.
+PROFILED_EVERY = 10
+
+Step = Callable[[], None]
 
 
-def stepper(layers: int, wrap=nn.parallel.DistributedDataParallel):
+def sharded(model: nn.Sequential) -> nn.Module:
+    mesh = init_device_mesh("cpu", (1,))
+    for module in (*model, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+STACKS = {"DDP": nn.parallel.DistributedDataParallel, "FSDP2": sharded}
+
+
+def stepper(layers: int, stack: str = "DDP") -> Step:
     """Tiny layers, so that the probe's cost stands out from the compute's noise."""
     blocks = (nn.TransformerEncoderLayer(8, 2, 8, dropout=0) for _ in range(layers))
-    model = wrap(nn.Sequential(*blocks, nn.Linear(8, 8)))
-    optimizer, batch = torch.optim.SGD(model.parameters(), lr=0), torch.ones(2, 1, 8)
+    model = STACKS[stack](nn.Sequential(*blocks, nn.Linear(8, 8)))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    batch = torch.ones(2, 1, 8)
 
     def step() -> None:
         model(batch).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
 
-    return model, step
+    return step
 
 
-def profiled(step, path: Path) -> None:
+def profiled(step: Step, path: Path) -> None:
     with torch.profiler.profile() as profile:
         step()
     profile.export_chrome_trace(str(path))
     json.loads(path.read_bytes())
 
 
-def timed_s(step) -> float:
+def timed_s(step: Step) -> float:
     began_s = time.perf_counter()
     step()
     return time.perf_counter() - began_s
 
 
-def costs_s(folder: Path) -> tuple[float, float, float]:
+def costs_s(stack: str, folder: Path) -> tuple[float, float, float]:
     """Blocks with and without the probe take turns, on one model."""
-    model, step = stepper(LAYERS)
-    medians_s, seen = np.empty((2, ROUNDS)), []
+    step = stepper(LAYERS, stack)
+    medians_s = np.empty((2, ROUNDS))
     for turn in range(2 * ROUNDS):
         probed = bool((turn + turn // 2) % 2)
-        with Probe(seen.append, print, CPU) if probed else nullcontext() as probe:
-            if probe:
-                probe.watch(model)
-            times_s = [timed_s(step) for _ in range(BLOCK_STEPS)]
-        medians_s[int(probed), turn // 2] = np.median(times_s[2:])
-    assert len(seen) == ROUNDS * (BLOCK_STEPS - 1)
+        seen: list[Timing] = []
+        with Probe(seen.append, print, CPU) if probed else nullcontext():
+            times_s = [timed_s(step) for _ in range(FIRST_STEPS + BLOCK_STEPS)]
+        medians_s[int(probed), turn // 2] = np.median(times_s[FIRST_STEPS:])
+        marked = sum(timing.number > FIRST_STEPS and bool(timing.marks_s) for timing in seen)
+        assert marked == (BLOCK_STEPS if probed else 0)
     plain_s = np.median(medians_s[0])
     sample_s = np.median(
         [timed_s(lambda: profiled(step, folder / "trace.json")) for _ in range(10)]
     )
-    return plain_s, np.median(medians_s[1] - medians_s[0]), (sample_s - plain_s) / 10
+    return plain_s, np.median(medians_s[1] - medians_s[0]), (sample_s - plain_s) / PROFILED_EVERY
+
+
+def cost_row(stack: str) -> list[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        plain_s, probe_s, paper_s = costs_s(stack, Path(folder))
+    times = [f"{time_s * 1e3:.2f} ms" for time_s in (plain_s, probe_s, paper_s)]
+    return [stack, *times, f"{paper_s / probe_s:.0f}×" if probe_s > 0 else "lost in the noise"]
 
 
 def memory_mb() -> list[float]:
     def dead_agent(_batch):
         raise ConnectionError
 
-    (_, step), sender, sizes = stepper(0), Sender(None, dead_agent), []
+    step = stepper(0)
+    sender = Sender(None, dead_agent)
+    sizes = []
     sender.start()
     with Probe(sender.put, print, CPU):
         for number in range(1, LONG_STEPS + 1):
@@ -87,21 +121,14 @@ def main() -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    with tempfile.TemporaryDirectory() as folder:
-        plain_s, probe_s, paper_s = costs_s(Path(folder))
     table(
-        f"A {LAYERS}-layer model under DDP, measured on a CPU",
-        ("Step with no probe", "The probe adds", "The paper's method adds", "Ratio"),
-        [
-            [
-                *(f"{s * 1e3:.2f} ms" for s in (plain_s, probe_s, paper_s)),
-                f"{paper_s / probe_s:.0f}×",
-            ]
-        ],
+        f"A {LAYERS}-layer model, measured on a CPU",
+        ("Stack", "Step with no probe", "The probe adds", "The paper's method adds", "Ratio"),
+        [cost_row(stack) for stack in STACKS],
     )
     table(
         "Resident memory with the agent dead, measured",
-        ("After 10,000 steps", "After 100,000"),
+        (f"After {LONG_STEPS // 10:,} steps", f"After {LONG_STEPS:,}"),
         [[f"{size:.1f} MB" for size in memory_mb()]],
     )
     dist.destroy_process_group()
