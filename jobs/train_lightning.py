@@ -3,10 +3,10 @@
 ray job submit --working-dir . -- python jobs/train_lightning.py --config configs/observe.yaml
 """
 
-from pathlib import Path
+from typing import Any
 
 import torch
-from common import fit, job_options, trainer_for
+from common import Job, job_options
 from torch import nn
 
 
@@ -41,9 +41,10 @@ def train_loop(settings: dict[str, int]) -> float:
 
 
 @job_options
-def main(config: Path, workers: int, steps: int) -> None:
+def main(**options: Any) -> None:
     """Train with Lightning under raypower, on random rows."""
-    fit(trainer_for(train_loop, workers, steps=steps), config)
+    job = Job(**options)
+    job.fit(job.trainer(train_loop))
 
 
 if __name__ == "__main__":

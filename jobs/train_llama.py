@@ -3,13 +3,12 @@
 ray job submit --working-dir . -- python jobs/train_llama.py --config configs/gpu-red.yaml --size 8b
 """
 
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
 import ray.train.torch
 import torch
-from common import fit, job_options, trainer_for
+from common import Job, job_options
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn import functional
@@ -106,9 +105,10 @@ def train_loop(settings: dict[str, Any]) -> float:
 
 @job_options
 @click.option("--size", type=click.Choice(list(SIZES)), default="tiny", help="8b needs 8 × 40 GB.")
-def main(config: Path, workers: int, steps: int, size: str) -> None:
+def main(size: str, **options: Any) -> None:
     """Train a Llama-style model with FSDP2 under raypower."""
-    fit(trainer_for(train_loop, workers, steps=steps, size=size), config)
+    job = Job(**options)
+    job.fit(job.trainer(train_loop, size=size))
 
 
 if __name__ == "__main__":

@@ -28,6 +28,6 @@ def loop(settings):
 
 
 sys.path.insert(0, JOBS)
-trainer = importlib.import_module("common").trainer_for(loop, 2, steps=36, size="tiny")
-loss = raypower.attach(trainer).fit().return_value
+job = importlib.import_module("common").Job(None, workers=2, steps=36, gpu=None, simulated=False)
+loss = raypower.attach(job.trainer(loop, size="tiny", deepspeed=None)).fit().return_value
 print("RESULT", json.dumps({"loss": loss, "job": raypower.state()["jobs"][-1]}))
