@@ -3,7 +3,7 @@
 import os
 import time
 import uuid
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from ray.train.torch import TorchTrainer
 
@@ -35,7 +35,7 @@ def attach(
     if not isinstance(trainer, TorchTrainer):
         raise TypeError(f"attach() takes a Ray Train TorchTrainer, not a {type(trainer).__name__}")
     config = with_changes(_resolve(config), **settings)
-    _check_bounds(config, cast(Any, trainer).scaling_config.max_workers)
+    _check_bounds(config, _most_workers(trainer))
     vars(trainer)["fit"] = _Fit(trainer, config)
     return trainer
 
@@ -75,6 +75,12 @@ def _resolve(config: object) -> Config:
         f"config must be a Config or the path of a YAML file, not a {type(config).__name__}; "
         "pass single settings as keywords"
     )
+
+
+def _most_workers(trainer: Any) -> int:
+    """An elastic job gives a range. `ScalingConfig.max_workers` came only with Ray 2.55."""
+    workers: int | tuple[int, int] = trainer.scaling_config.num_workers
+    return workers if isinstance(workers, int) else workers[1]
 
 
 def _check_bounds(config: Config, workers: int) -> None:

@@ -2,7 +2,9 @@
 
 import json
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import ray.train.torch
 import torch
@@ -48,15 +50,34 @@ def trainer(loop, max_failures=0):
     )
 
 
+def plain_loss():
+    """The loss goes through a file, as Ray 2.51 drops what a loop returns."""
+    plain = build_trainer(workers=2, steps=80)
+    loop = plain.train_loop_per_worker
+    with tempfile.TemporaryDirectory() as folder:
+
+        def keeping_loss(settings):
+            rank = ray.train.get_context().get_world_rank()
+            Path(folder, str(rank)).write_text(json.dumps(loop(settings)))
+
+        plain.train_loop_per_worker = keeping_loss
+        plain.fit()
+        return json.loads(Path(folder, "0").read_text())
+
+
+def fit(loop, max_failures=0, **settings):
+    raypower.attach(trainer(loop, max_failures), **settings).fit()
+
+
 SCENARIOS = {
-    "plain": lambda: build_trainer(workers=2, steps=80),
-    "observe": lambda: raypower.attach(trainer(slow_rank_1)),
-    "fail": lambda: raypower.attach(trainer(fail_once_capped, max_failures=1), **SIMULATED),
-    "required": lambda: raypower.attach(trainer(slow_rank_1), mode="gpu-red", require_control=True),
+    "plain": plain_loss,
+    "observe": lambda: fit(slow_rank_1),
+    "fail": lambda: fit(fail_once_capped, max_failures=1, **SIMULATED),
+    "required": lambda: fit(slow_rank_1, mode="gpu-red", require_control=True),
 }
 
 try:
-    ending = {"value": SCENARIOS[sys.argv[1]]().fit().return_value}
+    ending = {"value": SCENARIOS[sys.argv[1]]()}
 except Exception as error:
     ending = {"error": str(error)}
 print("RESULT", json.dumps({**ending, "jobs": raypower.state()["jobs"]}))
