@@ -1,8 +1,12 @@
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.10
 BIN := .venv/bin
 INSTALLED := .venv/installed
+OLD_PYTHON_ENV := .venv/oldest-python
+OLD_RAY := .venv/oldest-ray
+NEEDS_TORCH := tests/gpu tests/on_ray tests/probe tests/promises/test_surface.py tests/train/test_attach.py
 
-.PHONY: install demo test test-slow test-gpu lint bench wheel
+.PHONY: install demo test test-slow test-gpu test-oldest-python test-oldest-ray lint bench wheel
 
 install: $(INSTALLED)
 
@@ -11,6 +15,18 @@ $(INSTALLED): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt --editable .
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/amdsmi-for-tests amdsmi==7.0.2
+	touch $@
+
+$(OLD_PYTHON_ENV)/installed: requirements-oldest.txt
+	$(OLDEST_PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-deps --requirement $<
+	$(@D)/bin/python -m pip install --quiet --no-deps --target $(@D)/amdsmi-for-tests amdsmi==7.0.2
+	touch $@
+
+# It goes in front of .venv's packages, which saves a second torch.
+$(OLD_RAY)/installed: requirements-oldest.txt | $(INSTALLED)
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet --no-deps --target $(@D) --constraint $< ray click
 	touch $@
 
 demo: $(INSTALLED)
@@ -25,6 +41,16 @@ test-slow: $(INSTALLED)
 # For a GPU host's own Python, which has torch and pytest. It installs nothing, and needs no Ray.
 test-gpu:
 	$(PYTHON) -m pytest tests/gpu --confcutdir=tests/gpu -s $(ARGS)
+
+# The quick tests that need no torch, with every other dependency at its lower bound.
+test-oldest-python: $(OLD_PYTHON_ENV)/installed
+	$(OLD_PYTHON_ENV)/bin/python -m pytest -m "not slow and not ray" $(NEEDS_TORCH:%=--ignore=%) $(ARGS)
+
+# Real jobs on the oldest Ray: one that is submitted, steered and stopped, and one that restarts.
+test-oldest-ray: private export PYTHONPATH := $(CURDIR)/$(OLD_RAY)
+test-oldest-ray: $(OLD_RAY)/installed
+	grep --fixed-strings --line-regexp "ray==$$($(BIN)/python -c 'import ray; print(ray.__version__)')" requirements-oldest.txt
+	$(BIN)/python -m pytest tests/on_ray/test_jobs.py -k "steered or resumes_after_a_restart" $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

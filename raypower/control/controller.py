@@ -45,7 +45,7 @@ class Controller:
     @property
     def caps_w(self) -> Floats:
         """The caps wanted now, in the order of the GPUs."""
-        return (self._baseline.caps_w if self._baseline.is_wanted else self._tuned_w).copy()
+        return np.array(self._baseline.caps_w if self._baseline.is_wanted else self._tuned_w)
 
     @property
     def proof(self) -> dict[str, Any] | None:
