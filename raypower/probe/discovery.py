@@ -139,7 +139,7 @@ def _callable_parts(module: nn.Module, is_part: bool = False) -> Iterator[nn.Mod
 
 
 def _takes_hooks(module: nn.Module) -> bool:
-    return not isinstance(module, torch.jit.ScriptModule)
+    return not isinstance(module, getattr(torch.jit, "ScriptModule", ()))
 
 
 def _is_compiled(module: nn.Module) -> bool:

@@ -60,10 +60,12 @@ class Watcher:
         for slot, parameter in enumerate(parameters, 1):
             hook = self._guard(self._listener.on_gradient, slot)
             self._undo.append(parameter.register_post_accumulate_grad_hook(hook).remove)
-        # TorchScript would try to compile a module's hooks, and fail.
-        before = self._guard(self._on_script)
-        after = self._guard(self._hook_modules)
-        self._undo.append(hooks.patch(torch.jit._recursive, "create_script_module", before, after))
+        # TorchScript would try to compile a module's hooks, and fail. Newer releases lack it.
+        if hasattr(torch.jit, "script"):
+            before = self._guard(self._on_script)
+            after = self._guard(self._hook_modules)
+            scripter = torch.jit._recursive
+            self._undo.append(hooks.patch(scripter, "create_script_module", before, after))
 
     def drop_uncalled(self) -> None:
         """Take the hooks off the other modules that the loop has shown no use for."""

@@ -13,6 +13,10 @@ import pynvml
 import pytest
 import torch
 
+from tests.probe import cpu_streams
+
+cpu_streams.complete()
+
 # A GPU host has none of these. This comes before any import of raypower.
 sys.modules.update(dict.fromkeys(("ray", "msgspec", "pydantic")))
 

@@ -1,6 +1,10 @@
 import pytest
 import torch.distributed as dist
 
+from tests.probe import cpu_streams
+
+cpu_streams.complete()
+
 
 @pytest.fixture(scope="module")
 def group():
