@@ -9,7 +9,7 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 SELF_CONTAINED = (
     *("policies", "events", "paper", "soak", "scaling", "racks", "faults", "diagnosis"),
-    *("probe", "keeper", "coordinator"),
+    *("probe", "keeper", "coordinator", "demo", "main_job"),
 )
 
 for name in sys.argv[1:] or SELF_CONTAINED:

@@ -1,0 +1,52 @@
+import pytest
+
+from raypower.devices.simulated import occupy
+from raypower.train import simulated_pace
+from raypower.train.simulated_pace import SimulatedPace
+
+
+class Time:
+    """Stands in for the `time` module. Each sleep overshoots by a millisecond."""
+
+    now_s = 0.0
+
+    def monotonic(self):
+        return self.now_s
+
+    def sleep(self, span_s):
+        self.now_s += span_s + 0.001
+
+
+@pytest.fixture
+def time(monkeypatch):
+    monkeypatch.setattr(simulated_pace, "time", time := Time())
+    return time
+
+
+@pytest.fixture
+def gpu(tmp_path):
+    with occupy(tmp_path, "node", 0) as gpu:
+        yield gpu
+
+
+def step_s(pace, time):
+    began_s = time.now_s
+    pace.begin_step()
+    for _ in range(10):
+        time.now_s += 0.02
+        pace.finish(0.02)
+    return time.now_s - began_s
+
+
+def test_a_step_takes_as_long_as_the_gpu_would_at_its_cap(gpu, time):
+    pace = SimulatedPace(gpu, gpu.twin())
+    for cap_w in (700, 400):
+        gpu.set_cap_w(cap_w)
+        expected_s = gpu.twin().compute(1.5 * 0.2 + 0.1)
+        assert step_s(pace, time) == pytest.approx(expected_s, rel=0.01)
+    assert expected_s > 0.45
+
+
+def test_a_loop_that_paces_itself_is_left_alone(gpu, time):
+    gpu.compute(0.2)
+    assert step_s(SimulatedPace(gpu, gpu.twin()), time) == pytest.approx(0.2)
