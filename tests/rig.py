@@ -20,6 +20,7 @@ from raypower.cluster.node import Node
 from raypower.config import Config, given
 from raypower.keeper.client import KeeperError
 from raypower.keeper.process import Process
+from raypower.report.record import FORMAT
 from tests.fakes import FakeHost, MemoryStore, rapl
 
 APPETITES = (1.0, 1.0, 1.05, 1.1)
@@ -108,10 +109,11 @@ class RigJob:
         self.blindness = None
         settings = given(Config(**{"warmup_steps": 0} | settings))
         self.spec = JobSpec(id=f"id-{name}", name=name, settings=settings, started_s=rig.now_s)
-        self.word = Announcement(job=self.spec)
+        self.word = Announcement(job=self.spec, record_format=FORMAT)
 
     def announce(self):
-        bulletin = chronicle.announce(self.rig.arbiter, self.word, self.rig.now_s)
+        word = unpack(pack(self.word), Announcement)
+        bulletin = chronicle.announce(self.rig.arbiter, word, self.rig.now_s)
         self.word.received = bulletin.last
         self.lines += bulletin.lines
 

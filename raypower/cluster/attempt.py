@@ -61,9 +61,9 @@ class Attempt:
 
     @property
     def control(self) -> kinds.Control:
-        """The best that its steps allow."""
+        """The best that its steps allow. A long evaluation or checkpoint does not change that."""
         has_lost_probe = self._problem_s >= self._stepped_s
-        return kinds.BUDGET_ONLY if has_lost_probe or self.lacks_steps() else self._signal.control
+        return kinds.BUDGET_ONLY if has_lost_probe else self._signal.control
 
     @property
     def is_uniform(self) -> bool:
@@ -78,9 +78,10 @@ class Attempt:
         self._heard_s = now_s
         complete = []
         for member in crew.members:
-            if member.rank not in self.ranks:
+            is_new = member.rank not in self.ranks
+            if is_new:
                 self.ranks[member.rank] = Rank(site, member.device)
-            if not self.ended or member.ended:
+            if is_new or member.ended or not self.ended:
                 self.devices[member.rank] = site.device(member.device)
                 self.meter.see(member.rank, self.devices[member.rank].telemetry.power_w, now_s)
             if member.problem and not self.problem:

@@ -30,6 +30,8 @@ from raypower.report.recorder import Recorder
 _DRIVER_SILENCE_S = 10.0
 _KEEPER_WAIT_S = 3.0
 _DECISIONS_KEPT = 20
+# The first format of the run record that has samples with no step.
+_FORMAT_WITH_SENSORS = 2
 _SAME_CAPS = {"gpu-realloc", "cpu-slosh"}
 
 
@@ -105,7 +107,8 @@ class Job:
 
     def record_sensors(self, now_s: float) -> None:
         """Put the energy so far on record, where no step has done that."""
-        if self.attempt and self.attempt.has_all_ranks:
+        is_readable = self.driver.record_format >= _FORMAT_WITH_SENSORS
+        if is_readable and self.attempt and self.attempt.has_all_ranks:
             self.recorder.see_sensors(self.attempt.sensed(), self._baseline_w, now_s)
 
     def tend(self, now_s: float) -> None:
@@ -190,8 +193,11 @@ class Job:
         if self.config.mode == "observe" and (self.config.budget_w or self.config.node_budget_w):
             warnings.append("observe mode keeps no budget; for that, set mode to gpu-realloc")
         control = attempt.control
-        # Before its first steps, every job is budget-only.
-        if control.remedy and (attempt.is_uniform or attempt.lacks_steps()):
+        # Before its first steps every job is budget-only, which is no cause for a warning.
+        has_stalled = attempt.has_steps and attempt.lacks_steps()
+        if has_stalled:
+            warnings.append("its steps have stopped, so its caps stay as they were last tuned")
+        elif control.remedy and (attempt.is_uniform or attempt.lacks_steps()):
             warnings.append(f"its control is only {control.kind.value}, as {control.reason}")
         warnings += [device.error for device in attempt.devices.values() if device.error]
         for site in {rank.site.key: rank.site for rank in attempt.ranks.values()}.values():

@@ -138,13 +138,17 @@ class Reply(Struct, kw_only=True):
 
 
 class Announcement(Struct, kw_only=True):
-    """A driver's word. `received` is the last line of the job's record that it has."""
+    """A driver's word. `received` is the last line of the job's record that it has.
+
+    `record_format` is the format that it writes. The first release's drivers do not send it.
+    """
 
     job: JobSpec
     received: tuple[int, int] = (0, 0)
     outcome: Outcome | None = None
     record: str | None = None
     summary: str | None = None
+    record_format: int = 1
 
 
 class Bulletin(Struct, kw_only=True):

@@ -21,6 +21,8 @@ from raypower.probe.adapters.own_loop import OwnLoop
 
 _PIPELINE_NAME = re.compile(r"(^|_)(pp|pipe\w*)($|_)")
 _GROUP_NAME = re.compile(r"(^|_)(tp|cp|ep|sp|tensor|context|expert)($|_)")
+# `dp_shard_cp` and the like join several dimensions, and exist even if `cp` has only one rank.
+_JOINED_NAME = re.compile(r"(^|_)(dp|data)($|_)")
 # A module with more children than this is a stack of layers, which no loop calls one by one.
 _MOST_PARTS = 8
 
@@ -139,6 +141,10 @@ def _callable_parts(module: nn.Module, is_part: bool = False) -> Iterator[nn.Mod
 
 
 def _takes_hooks(module: nn.Module) -> bool:
+    # A hook on or in this layer takes it off its fused path, whose results differ.
+    # Under FSDP it has hooks already.
+    if isinstance(module, nn.TransformerEncoderLayer):
+        return framework_of(module) is not None
     return not isinstance(module, getattr(torch.jit, "ScriptModule", ()))
 
 
@@ -165,6 +171,7 @@ def _other_parallelism(found: list[Any]) -> Blindness | None:
     ]
     groups = dist.distributed_c10d._world.pg_map
     names += [group.group_desc.lower() for group in groups if group.size() > 1]
+    names = [name for name in names if not _JOINED_NAME.search(name)]
     if any(map(_PIPELINE_NAME.search, names)):
         return Blindness.PIPELINE
     return Blindness.GROUPS if any(map(_GROUP_NAME.search, names)) else None

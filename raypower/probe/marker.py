@@ -138,9 +138,11 @@ class Marker:
         """What follows is left out of the marks, until the next pass."""
         if not self._is_idle:
             self._is_idle = True
-            self.pauses.begin(timed=timed)
+            self.pauses.begin(timed=timed, may_use_spare=not self._waits_early)
 
     def _resume(self) -> None:
-        if self._is_idle:
+        # In a deep accumulation, one pause covers all the passes whose gaps could not be timed.
+        skips_to_last_pass = self.pauses.are_used_up and not self.passes.is_last
+        if self._is_idle and not skips_to_last_pass:
             self._is_idle = False
             self.pauses.end()

@@ -2,6 +2,7 @@
 
 import weakref
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import Any
 
@@ -25,8 +26,25 @@ class Optimizers:
         self._leader: weakref.ref[Any] | None = None
         self._stepping: int | None = None
         self._calls_since_step: Counter[int] = Counter()
+        self._deferred = Turn.NOTHING
 
-    def before_step(self, optimizer: Any) -> Turn:
+    def before_step(self, optimizer: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Turn:
+        """`args` and `kwargs` are those of `step()`, with the optimizer first."""
+        turn = self._turn_of(optimizer)
+        has_closure = any(map(callable, [*args[1:], kwargs.get("closure")]))
+        if turn is Turn.NOTHING or not has_closure:
+            return turn
+        # The step's last pass has yet to run: Lightning runs it in the closure.
+        self._deferred = turn
+        return Turn.NOTHING
+
+    def after_step(self) -> Turn:
+        turn = self._deferred
+        self._deferred = Turn.NOTHING
+        self._stepping = None
+        return turn
+
+    def _turn_of(self, optimizer: Any) -> Turn:
         # The hooks fire twice for a subclass that calls `super().step()`.
         if self._stepping == id(optimizer):
             return Turn.NOTHING
@@ -43,6 +61,3 @@ class Optimizers:
         self._calls_since_step.clear()
         self.seen = weakref.WeakSet([optimizer])
         return Turn.NEW_LEADER
-
-    def after_step(self, *_: object) -> None:
-        self._stepping = None

@@ -18,6 +18,7 @@ class Pacer:
         self._device = device
         # When the compute began that the device has yet to finish. None between passes.
         self._since_s: float | None = None
+        self._now_s = time.monotonic
         self._waits = 0
 
     def begin_step(self) -> None:
@@ -27,7 +28,18 @@ class Pacer:
 
     def start(self) -> None:
         if self._device and self._since_s is None:
-            self._since_s = time.monotonic()
+            self._now_s = time.monotonic
+            self._since_s = self._now_s()
+
+    def start_unmarked(self) -> None:
+        """Where no pass is seen, compute is the time in which the loop's thread is busy.
+
+        Some waits cannot be seen there. If they were paced, each rank's delay would come back
+        multiplied as the other's, without end.
+        """
+        if self._device:
+            self._now_s = time.thread_time
+            self._since_s = self._now_s()
 
     def stop(self) -> None:
         """The time since the last `catch_up()` was no compute."""
@@ -35,8 +47,8 @@ class Pacer:
 
     def catch_up(self) -> None:
         if self._device and self._since_s is not None and not self._waits:
-            self._device.finish(time.monotonic() - self._since_s)
-            self._since_s = time.monotonic()
+            self._device.finish(self._now_s() - self._since_s)
+            self._since_s = self._now_s()
 
     def begin_wait(self) -> None:
         self.catch_up()
@@ -45,4 +57,4 @@ class Pacer:
     def end_wait(self) -> None:
         self._waits = max(0, self._waits - 1)
         if self._since_s is not None:
-            self._since_s = time.monotonic()
+            self._since_s = self._now_s()

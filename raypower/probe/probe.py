@@ -74,8 +74,8 @@ class Probe:
 
     def __enter__(self) -> "Probe":
         self._undo += [
-            register_optimizer_step_pre_hook(self._guard(self._on_optimizer)).remove,
-            register_optimizer_step_post_hook(self._guard(self._optimizers.after_step)).remove,
+            register_optimizer_step_pre_hook(self._guard(self._before_optimizer)).remove,
+            register_optimizer_step_post_hook(self._guard(self._after_optimizer)).remove,
         ]
         self._guard(self._intercept_collectives)()
         return self
@@ -185,8 +185,13 @@ class Probe:
         self._marker.clock.stamp(END)
         self._end_step()
 
-    def _on_optimizer(self, optimizer: Any, *_: object) -> None:
-        turn = self._optimizers.before_step(optimizer)
+    def _before_optimizer(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        self._on_turn(self._optimizers.before_step(optimizer, args, kwargs))
+
+    def _after_optimizer(self, *_: object) -> None:
+        self._on_turn(self._optimizers.after_step())
+
+    def _on_turn(self, turn: Turn) -> None:
         if turn is Turn.NOTHING:
             return
         if turn is Turn.NEW_LEADER and not (self._chosen or self._has_failed):
@@ -245,8 +250,7 @@ class Probe:
         self._unmarked_steps += 1
         is_usual = self._unmarked_steps > _SEARCHES
         self._close(self._stamped(1, None, self._blindness) if is_usual else None)
-        # Nothing tells compute from the host's time here, so all of it is paced but the waits.
-        self._pacer.start()
+        self._pacer.start_unmarked()
 
     def _stamped(
         self, passes: int, slots: tuple[int, ...] | None, blindness: Blindness | None

@@ -26,6 +26,8 @@ INNER_MARKS = 12
 # A pause takes two stamps. These bound a step's cost on a GPU, where a stamp is an event.
 _MOST_PAUSES_BEFORE_START = 8
 _MOST_PAUSES = 32
+# These are kept for the gaps between passes, once the others are used up.
+_SPARE_PAUSES = 4
 
 Phases = tuple[float | None, float | None, float | None]
 Thing = TypeVar("Thing")
@@ -59,10 +61,15 @@ class Pauses:
     def start_compute(self) -> None:
         self._most = self.count + _MOST_PAUSES
 
-    def begin(self, *, timed: bool = True) -> None:
+    @property
+    def are_used_up(self) -> bool:
+        return self.count >= self._most
+
+    def begin(self, *, timed: bool = True, may_use_spare: bool = False) -> None:
         self._depth += 1
         is_outermost = self._depth == 1
-        if timed and is_outermost and self.count < self._most and self._clock.is_on_stream():
+        has_room = self.count < self._most + (_SPARE_PAUSES if may_use_spare else 0)
+        if timed and is_outermost and has_room and self._clock.is_on_stream():
             self._clock.stamp(_FIRST_PAUSE + 2 * self.count)
             self._is_timed = True
             self.count += 1

@@ -11,6 +11,7 @@ import ray
 from raypower.cluster import actors
 from raypower.cluster.coordinator import start_coordinator
 from raypower.cluster.messages import Announcement, Bulletin, JobSpec, Outcome, pack, unpack
+from raypower.report.record import FORMAT
 from raypower.train.record_keeping import StoredRecord
 
 log = logging.getLogger("raypower")
@@ -41,7 +42,8 @@ def announced(job: JobSpec, run_config: Any) -> Iterator[None]:
 class _Announcer(threading.Thread):
     def __init__(self, job: JobSpec, run_config: Any) -> None:
         super().__init__(name="raypower-announcer", daemon=True)
-        self._word, self._run_config = Announcement(job=job), run_config
+        self._word = Announcement(job=job, record_format=FORMAT)
+        self._run_config = run_config
         self._coordinator = actors.Link(start_coordinator)
         self._record: StoredRecord | None = None
         self._outcome: Outcome = "stopped"

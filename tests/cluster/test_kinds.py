@@ -6,7 +6,7 @@ from raypower.blindness import Blindness
 from raypower.report import page
 from raypower.report.record import RecordWriter, header, read_record
 from raypower.report.summary import summarise
-from tests.rig import Rig
+from tests.rig import Rig, RigJob
 
 THRIFTY = {"mode": "gpu-red", "max_slowdown": 0.05}
 
@@ -112,6 +112,36 @@ def test_a_job_with_no_steps_keeps_its_budget_and_has_its_energy_on_record(rig, 
     assert summary["energy_kwh"] * 3.6e6 == pytest.approx(4 * 540 * 100, rel=0.1)
     assert "budget-only" in page.render(record)
     assert rig.caps_w() == [650] * 4
+
+
+def test_a_long_evaluation_leaves_the_kind_of_control_and_the_caps(rig):
+    job = rig.start(mode="gpu-red")
+    rig.train(80)
+    caps_w = rig.caps_w()
+    rig.beat(300)
+    assert (job.state["control"], rig.caps_w()) == ("per-gpu", caps_w)
+    assert "its steps have stopped" in job.state["warnings"][0]
+    rig.train(2)
+    assert job.state["warnings"] == []
+
+
+def test_a_rank_that_is_first_heard_after_another_has_ended_is_on_record(rig, tmp_path):
+    job = RigJob(rig, "job", [0, 1], {})
+    rig.jobs.append(job)
+    job.attempts = 1
+    job.post(0, ended=True)
+    job.post(1)
+    rig.beat(3)
+    assert len(record_of(job, tmp_path).points[-1].cap_w) == 2
+
+
+def test_a_driver_of_format_1_is_sent_only_samples_that_have_a_step(rig, tmp_path):
+    job = RigJob(rig, "job", [0, 1], {})
+    job.word.record_format = 1
+    rig.jobs.append(job)
+    job.begin()
+    rig.train(40)
+    assert {point.step_s is None for point in record_of(job, tmp_path).points} == {False}
 
 
 def test_an_observed_uniform_job_is_told_what_a_common_cap_would_save(rig, tmp_path):

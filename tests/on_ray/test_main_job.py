@@ -1,5 +1,7 @@
 """Jobs as people have them, on real Ray. `benchmarks/main_job.py` measures what they gain."""
 
+from pathlib import Path
+
 import pytest
 
 from raypower.report.record import read_record
@@ -16,7 +18,7 @@ def test_a_language_model_has_its_faster_gpu_cut_and_its_caps_back(ray, stack, m
     job = train(ray, stack, mode, steps=220, warmup_steps=30)
     assert (job["phase"], job["control"], job["step"]) == ("finished", "per-gpu", 220)
     assert "host" not in [straggler["cause"] for straggler in job["diagnosis"]["stragglers"]]
-    record = read_record(job["record"])
+    record = read_record(Path(job["record"]))
     clocks_mhz = [point.clock_mhz for point in record.points if not point.tuned and point.step][0]
     faster = clocks_mhz.index(max(clocks_mhz))
     moves_w = [change.caps_w for change in record.changes if change.caps_w]
@@ -27,7 +29,7 @@ def test_a_language_model_has_its_faster_gpu_cut_and_its_caps_back(ray, stack, m
 def test_a_loop_that_no_adapter_knows_gets_one_common_cap_and_an_energy_record(ray, tmp_path):
     job = ray.drive("unknown")["jobs"][-1]
     assert (job["phase"], job["control"], job["straggler"]) == ("finished", "uniform", None)
-    moves_w = [change.caps_w for change in read_record(job["record"]).changes if change.caps_w]
+    moves_w = [change.caps_w for change in read_record(Path(job["record"])).changes if change.caps_w]
     assert all(first_w == second_w for first_w, second_w in moves_w)
     assert min(moves_w)[0] < 680
     assert ray.cli("report", job["record"], "--output", tmp_path / "page.html")["energy_kwh"] > 0

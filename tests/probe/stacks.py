@@ -105,6 +105,26 @@ def gather_before_forward():
     return train(ddp(), before=lambda batch: all_reduce(torch.ones(1)) or 0)
 
 
+def closure():
+    """As Lightning does it: the pass that reduces runs inside the optimizer's step."""
+    model = ddp(layers=3)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+    def backward(batch):
+        loss = model(batch).square().sum()
+        loss.backward()
+        return loss
+
+    for _, is_last, batch in batches(passes=2):
+        if is_last:
+            loss = optimizer.step(closure=functools.partial(backward, batch))
+            optimizer.zero_grad()
+        else:
+            with model.no_sync():
+                backward(batch)
+    return loss.item()
+
+
 def zero(stage, passes=1, watched=False):
     import deepspeed
 
@@ -150,6 +170,7 @@ def accelerate():
 BALANCED = {
     "ddp": lambda: train(ddp()),
     "accumulation": lambda: train(ddp(layers=2), passes=4),
+    "accumulation with a closure": closure,
     "reentrant checkpoints": lambda: train(ddp(call=reentrant, layers=3)),
     "two optimizers": lambda: train(ddp(), optimizers=2),
     "gradient scaler": lambda: train(ddp(), scaled=True),

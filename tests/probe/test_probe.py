@@ -307,7 +307,7 @@ def compiled_in_place(model):
     [
         (DistributedDataParallel, set()),
         (compiled_in_place, set()),
-        (fully_shard, {"pre_forward"}),
+        (fully_shard, {"pre_forward", "unshard"}),
         (lambda model: FullyShardedDataParallel(model, device_id=CPU), {"_pre_forward_unshard"}),
     ],
     ids=["ddp", "compiled in place", "fsdp2", "fsdp1"],

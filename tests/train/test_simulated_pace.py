@@ -1,6 +1,7 @@
 import pytest
 
 from raypower.devices.simulated import occupy
+from raypower.probe import pacing
 from raypower.train import simulated_pace
 from raypower.train.simulated_pace import SimulatedPace
 
@@ -12,6 +13,9 @@ class Time:
 
     def monotonic(self):
         return self.now_s
+
+    def thread_time(self):
+        return 0.0
 
     def sleep(self, span_s):
         self.now_s += span_s + 0.001
@@ -50,3 +54,13 @@ def test_a_step_takes_as_long_as_the_gpu_would_at_its_cap(gpu, time):
 def test_a_loop_that_paces_itself_is_left_alone(gpu, time):
     gpu.compute(0.2)
     assert step_s(SimulatedPace(gpu, gpu.twin()), time) == pytest.approx(0.2)
+
+
+def test_a_wait_that_cannot_be_seen_is_not_paced_as_compute(gpu, time, monkeypatch):
+    monkeypatch.setattr(pacing, "time", time)
+    pacer = pacing.Pacer(SimulatedPace(gpu, gpu.twin()))
+    pacer.begin_step()
+    pacer.start_unmarked()
+    time.now_s += 10
+    pacer.catch_up()
+    assert time.now_s == pytest.approx(10.1, abs=0.02)

@@ -34,5 +34,7 @@ class Fsdp2(Adapter):
         # Imported here, so that a release that has moved it costs a job only its marks.
         from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
-        # It encloses the wait on a GPU too, and runs outside whatever has been compiled.
-        return [hooks.patch(FSDPParamGroup, "pre_forward", events.wait, events.waited)]
+        # `pre_forward` encloses the wait on a GPU too, and runs outside whatever is compiled.
+        # An explicit prefetch calls `unshard` outside it, and must not look like the model's own.
+        names = ("pre_forward", "unshard")
+        return [hooks.patch(FSDPParamGroup, name, events.wait, events.waited) for name in names]
