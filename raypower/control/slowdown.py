@@ -48,7 +48,7 @@ class Slowdown:
 
     @property
     def unverified(self) -> float:
-        """The part of `slowdown` that looks like the job's own drift, which no baseline has seen."""
+        """The part of `slowdown` that looks like the job's own drift, and no baseline has seen."""
         return max(0.0, float(self._state[_BASE]) - self._measured_base)
 
     @property
