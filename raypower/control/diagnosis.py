@@ -47,7 +47,7 @@ def diagnose(
     else:
         case = _Case(picture, nominal_mhz)
         found = [case.explain(index) for index in case.stragglers()]
-        finding = "No GPU stands out from the noise, so balancing has nothing to gain."
+        finding = _no_straggler(picture.cap_w)
         if found:
             cause = found[0]["cause"]
             finding = f"Rank {found[0]['rank']} {WORDS[cause]}."
@@ -57,6 +57,16 @@ def diagnose(
                 gains = Gains(case.slack(), max_slowdown, cause not in ("thermal", "external"))
     summary = " ".join([finding, *gains.sentences()])
     return {"summary": summary, "stragglers": found, "gains": gains.fields()}
+
+
+def _no_straggler(caps_w: Floats) -> str:
+    """GPUs that keep pace under unequal caps may do so because of them."""
+    if np.ptp(caps_w) > 0:
+        return (
+            "Under these unequal caps no GPU stands out from the noise, "
+            "so balancing has nothing more to gain."
+        )
+    return "No GPU stands out from the noise, so balancing has nothing to gain."
 
 
 class _Case:

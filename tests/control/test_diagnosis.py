@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from raypower import Config
+from raypower.control import Controller
 from raypower.control.advice import Advisor
 from raypower.control.diagnosis import diagnose
 from raypower.control.recent import Recent
@@ -38,6 +39,17 @@ def test_the_straggler_is_named_with_its_cause_and_evidence(parallel, kind, size
 def test_noise_is_nothing_to_gain():
     for seed in range(30):
         assert "nothing to gain" in diagnosed(30, spread=0.0, jitter=0.02, seed=seed)["summary"]
+
+
+def test_a_job_that_its_caps_have_balanced_is_not_said_to_have_had_nothing_to_gain():
+    cluster = SimulatedCluster(Scenario())
+    controller = Controller(Config(mode="gpu-realloc", budget_w=4800), cluster.gpus)
+    recent = Recent()
+    for _ in range(300):
+        sample = cluster.step(controller.caps_w)[0]
+        controller.observe(sample)
+        recent.add(sample)
+    assert "has nothing more to gain" in diagnose(recent.picture())["summary"]
 
 
 @pytest.mark.parametrize(
