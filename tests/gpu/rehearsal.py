@@ -13,9 +13,9 @@ import pynvml
 import pytest
 import torch
 
-from tests.probe import cpu_streams
+from tests.probe import old_torch
 
-cpu_streams.complete()
+old_torch.allow_fsdp2_on_cpu()
 
 # A GPU host has none of these. This comes before any import of raypower.
 sys.modules.update(dict.fromkeys(("ray", "msgspec", "pydantic")))

@@ -1,9 +1,9 @@
 import pytest
 import torch.distributed as dist
 
-from tests.probe import cpu_streams
+from tests.probe import old_torch
 
-cpu_streams.complete()
+old_torch.allow_fsdp2_on_cpu()
 
 
 @pytest.fixture(scope="module")

@@ -24,7 +24,7 @@ from torch.utils.checkpoint import checkpoint
 
 from raypower.probe import clocks, manual
 from raypower.probe.probe import Probe
-from tests.probe import cpu_streams
+from tests.probe import old_torch
 from tests.probe.training import LAYER_S, Network, Pace, batches, train
 
 CPU = torch.device("cpu")
@@ -284,7 +284,7 @@ def run(stack, layer_s):
 
 def main(rank, folder, stacks):
     torch.set_num_threads(1)
-    cpu_streams.complete()
+    old_torch.allow_fsdp2_on_cpu()
     clocks.time = SimpleNamespace(monotonic=lambda: time.monotonic() + 7.3 * rank)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     seen = {}

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -60,6 +61,8 @@ def test_the_loaders_time_in_a_deep_accumulation_is_not_the_gpus(monkeypatch):
     clock = SimpleNamespace(now_s=0, monotonic=lambda: clock.now_s)
     monkeypatch.setattr(clocks, "time", clock)
     model = DistributedDataParallel(nn.Linear(4, 4))
+    # The fake group's all-reduce returns no tensor, which DDP refuses.
+    model.register_comm_hook(None, noop_hook)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     with probed() as (steps, _):
         for _ in range(4):

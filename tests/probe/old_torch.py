@@ -1,0 +1,20 @@
+"""Lets FSDP2 run on a CPU under torch 2.6, which supports it only on a GPU."""
+
+import torch
+import torch.distributed.fsdp
+
+
+def allow_fsdp2_on_cpu():
+    if hasattr(torch.cpu.Stream, "record_event"):
+        return
+    # In later releases a CPU's stream has these, and they do nothing.
+    torch.cpu.Stream.record_event = lambda _stream: torch.cpu.Event()
+    torch.cpu.Stream.wait_event = lambda _stream, _event: None
+
+    # On a CPU, autograd takes an all-gather's copy for a change to the weights. `.data` hides it.
+    copy = torch.ops.fsdp.split_with_sizes_copy
+
+    def copy_unseen(*args, out, **kwargs):
+        copy(*args, out=[tensor.data for tensor in out], **kwargs)
+
+    torch.ops.fsdp.split_with_sizes_copy = copy_unseen
