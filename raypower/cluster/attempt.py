@@ -37,6 +37,8 @@ class Attempt:
         self.found_w: dict[int, float] = {}
         self.step: int | None = None
         self.verdict: Verdict | None = None
+        # What was left of `max_slowdown`, if it ended under control.
+        self.unspent_slowdown: float | None = None
         # Why it can never be controlled.
         self.problem: str | None = None
         # Whether an earlier coordinator had it under control.

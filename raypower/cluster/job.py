@@ -148,6 +148,8 @@ class Job:
             ids = (gpu.id for gpu in self.steering.gpus)
             self._learned.pop(self._lesson, None)
             self._learned[self._lesson] = dict(zip(ids, tuned_w, strict=True))
+        if self.steering and self.attempt:
+            self.attempt.unspent_slowdown = self.steering.controller.unspent_slowdown
         self._let_go("the workers have exited", now_s)
         if self.attempt:
             self.attempt.ended = True
@@ -177,8 +179,11 @@ class Job:
             return None
         devices = sorted(self.attempt.devices.items())
         nominal_mhz = [device.telemetry.nominal_mhz for _, device in devices]
-        steering = self.steering
-        slowdown = steering.controller.unspent_slowdown if steering else self.config.max_slowdown
+        slowdown = self.attempt.unspent_slowdown
+        if self.steering:
+            slowdown = self.steering.controller.unspent_slowdown
+        elif slowdown is None:
+            slowdown = self.config.max_slowdown
         return diagnose(self.attempt.recent.picture(), nominal_mhz, slowdown)
 
     def warnings(self, now_s: float) -> list[str]:

@@ -247,7 +247,7 @@ class Adaptive:
         room = math.log1p(bound) - max(0.0, slowdown.slowdown)
         planned_w = planner.thriftiest_w(room, slowdown.elasticity, slowdown.crowding)
         saved = 1 - float(planned_w.sum() / planner.caps_w.sum())
-        now = f"slowdown is {math.expm1(slowdown.slowdown):.2%} of the {bound:.2%} allowed"
+        now = f"slowdown is {math.expm1(slowdown.slowdown):.2%} with {bound:.2%} allowed"
         # Just after a move, the slowdown is known from few steps, and temperatures still drift.
         doubt = max(0.0005, bound / 50, 2 * math.sqrt(slowdown.noise / self._landed_steps))
         doubt += _DRIFT / self._landed_steps

@@ -1,5 +1,6 @@
 """Notices when control is doing a job no good, and names the setting to change."""
 
+import statistics
 from collections import deque
 
 import numpy as np
@@ -10,6 +11,8 @@ from raypower.control.values import Floats
 _STEPS = 30
 _MOVES, _REVERSALS = 8, 6
 _MARGIN = 0.015
+# A policy that overshoots has this many steps to take that back, before the user is told.
+_PATIENCE = 2 * _STEPS
 
 
 class Advisor:
@@ -21,9 +24,11 @@ class Advisor:
         self._move_w: Floats | None = None
         self._reversals: deque[bool] = deque(maxlen=_MOVES)
         self._still_steps = 0
+        self._slow_steps = 0
 
     def see(self, step_s: float, tuned_w: Floats) -> None:
         self._steps_s.append(step_s)
+        self._slow_steps = self._slow_steps + 1 if self._is_too_slow() else 0
         before_w, self._caps_w = self._caps_w, tuned_w
         self._still_steps += 1
         if before_w is None or tuned_w is before_w or np.abs(tuned_w - before_w).max() < 1:
@@ -35,16 +40,25 @@ class Advisor:
         if last_w is not None:
             self._reversals.append(float(self._move_w @ last_w) < -0.5 * float(last_w @ last_w))
 
+    @property
+    def _allowed(self) -> float:
+        return self._config.max_slowdown if self._config.mode == "gpu-red" else 0.0
+
+    def _is_too_slow(self) -> bool:
+        if not self._untuned_s:
+            return False
+        return statistics.median(self._steps_s) / self._untuned_s - 1 > self._allowed + _MARGIN
+
     def advice(self) -> list[str]:
         config, advice = self._config, []
         adaptive = config.policy == "adaptive"
-        allowed = config.max_slowdown if config.mode == "gpu-red" else 0.0
-        slower = float(np.median(self._steps_s)) / self._untuned_s - 1 if self._untuned_s else 0.0
-        if slower > allowed + _MARGIN:
+        allowed = self._allowed
+        if self._slow_steps >= _PATIENCE:
+            beyond = f", by more than the {100 * allowed:g}% allowed" if allowed else ""
             remedy = "lower max_slowdown or raise min_cap_w" if allowed else "raise min_cap_w"
             remedy = remedy if adaptive else "raise min_cap_w, or set policy to adaptive"
             advice.append(
-                "steps are slower than before the caps moved. "
+                f"steps are slower than before the caps moved{beyond}. "
                 f"If neither the job nor its budget has changed, {remedy}"
             )
         if sum(self._reversals) >= _REVERSALS and self._still_steps < 10 * _STEPS:

@@ -69,6 +69,10 @@ def _no_straggler(caps_w: Floats) -> str:
     return "No GPU stands out from the noise, so balancing has nothing to gain."
 
 
+def _lag(behind_ms: float) -> str:
+    return f"{abs(behind_ms):.1f} ms {'behind' if behind_ms >= 0 else 'ahead'}"
+
+
 class _Case:
     def __init__(self, picture: Picture, nominal_mhz: Sequence[float | None] | None) -> None:
         self._picture, self._nominal_mhz = picture, nominal_mhz
@@ -134,10 +138,11 @@ class _Case:
 
     def _evidence(self, index: int) -> list[str]:
         picture = self._picture
-        ahead_s = picture.marks_s[index] - np.median(picture.marks_s, axis=0)
+        others_s = np.delete(picture.marks_s, index, axis=0)
+        behind_ms = (picture.marks_s[index] - np.median(others_s, axis=0)) * 1e3
         evidence = [
-            f"behind the median GPU by {ahead_s[0] * 1e3:.1f} ms at the first mark, "
-            f"and by {ahead_s[-1] * 1e3:.1f} ms at the last"
+            f"against the other GPUs' median, {_lag(behind_ms[0])} at the first mark, "
+            f"and {_lag(behind_ms[-1])} at the last"
         ]
         if not math.isnan(deficit := self._deficit[index]):
             nominal_mhz = self._nominal_mhz and self._nominal_mhz[index]

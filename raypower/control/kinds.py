@@ -29,7 +29,9 @@ class Control(NamedTuple):
         return f"{self.cause}; {self.remedy}" if self.remedy else self.cause
 
 
-_MARK_BY_HAND = "call raypower.mark() and raypower.step()"
+_MARK_BY_HAND = (
+    "call raypower.mark() where each step's compute begins and ends, and raypower.step() after it"
+)
 
 PER_GPU = Control(Kind.PER_GPU, "each GPU's own time is measured")
 BUDGET_ONLY = Control(

@@ -8,7 +8,7 @@ import jinja2
 from raypower.control.diagnosis import WORDS
 from raypower.report import plots
 from raypower.report.record import Record
-from raypower.report.summary import first_findings, summarise
+from raypower.report.summary import describe_energy, first_findings, summarise
 
 _MOST_CHANGES = 200
 
@@ -21,6 +21,7 @@ def render(record: Record, price_per_kwh: float | None = None, currency: str = "
         run=summary,
         record=record,
         words=WORDS,
+        describe_energy=describe_energy,
         price=price_per_kwh,
         currency=currency,
         changes=record.changes[-_MOST_CHANGES:],

@@ -16,6 +16,7 @@ import raypower
 # Format 2 added samples with no `step_s`, and the kind of control. Format 1 reads as a part of it.
 FORMAT = 2
 MOST_BYTES = 1 << 26
+_WHERE = "a job leaves its record in its storage, as raypower/ID.jsonl"
 # Half of the file is for cap changes, and a little for its last lines.
 _SHARES = {"sample": 0.35, "findings": 0.08, "gpus": 0.02, "change": 0.5}
 
@@ -162,6 +163,8 @@ def read_record(path: Path) -> Record:
     try:
         with path.open("rb") as file:
             content = file.read(2 * MOST_BYTES + 1)
+    except IsADirectoryError:
+        raise RecordError(f"{path}: it is a folder; {_WHERE}") from None
     except OSError as error:
         raise RecordError(f"{path}: cannot read it: {error.strerror}") from None
     if len(content) > 2 * MOST_BYTES:
@@ -184,10 +187,7 @@ def _header(path: Path, line: bytes) -> Header:
             raise RecordError(f"{path}: it is from a later release of raypower; upgrade to read it")
         return msgspec.convert(fields, Header)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, KeyError, TypeError):
-        raise RecordError(
-            f"{path}: it is not a run record; a job leaves its own in its storage, as "
-            "raypower/ID.jsonl"
-        ) from None
+        raise RecordError(f"{path}: it is not a run record; {_WHERE}") from None
 
 
 def _file(record: Record, line: _Line) -> None:

@@ -46,7 +46,10 @@ def summarise(record: Record, price_per_kwh: float | None = None) -> Fields:
         "warnings": last.warnings if last else [],
     }
     verdict = _verdict(summary, bool(record.header.settings.get("prove")))
-    return summary | {"verdict": verdict + _describe_control(summary)}
+    verdict += _describe_control(summary)
+    if record.end is None:
+        verdict += " The record has no end, so the job is still running or was cut off."
+    return summary | {"verdict": verdict}
 
 
 def first_findings(record: Record) -> Findings | None:
@@ -101,7 +104,7 @@ def _verdict(summary: Fields, proving: bool) -> str:
     label = " (simulated)" if summary["simulated"] else ""
     changes = summary["changes"]
     if changes is None:
-        return f"{_describe_run(summary)}{label}. {_describe_finding(summary)}"
+        return f"{_describe_run(summary)}{label}.{_describe_finding(summary)}"
     parts = describe_changes(changes)
     if changes["proven"]:
         return f"Over {changes['pairs']} pairs of blocks, with 95% intervals{label}: {parts}."
@@ -112,20 +115,22 @@ def _verdict(summary: Fields, proving: bool) -> str:
 def _describe_run(summary: Fields) -> str:
     steps = f"{summary['steps']:,} steps" if summary["steps"] else "no steps"
     gpus = "1 GPU" if summary["gpus"] == 1 else f"{summary['gpus']:,} GPUs"
-    energy = f", which used {_energy(summary['energy_kwh'])}" if summary["energy_kwh"] else ""
-    if summary["mode"] == "observe":
+    used_kwh = summary["energy_kwh"]
+    energy = f", which used {describe_energy(used_kwh)}" if used_kwh else ""
+    if summary["mode"] == "observe" or not summary["steps"]:
         return f"Observed {steps} on {gpus}{energy}"
     return f"Saw {steps} on {gpus}{energy}, and no move of the caps that could be measured"
 
 
-def _energy(energy_kwh: float) -> str:
-    return f"{energy_kwh:,.2f} kWh" if energy_kwh >= 1 else f"{energy_kwh * 1e3:.1f} Wh"
+def describe_energy(energy_kwh: float) -> str:
+    return f"{energy_kwh:,.2f} kWh" if abs(energy_kwh) >= 1 else f"{energy_kwh * 1e3:.1f} Wh"
 
 
 def _describe_finding(summary: Fields) -> str:
     if summary["diagnosis"]:
-        return str(summary["diagnosis"]["summary"])
-    return "A diagnosis takes more steps than were seen."
+        return f" {summary['diagnosis']['summary']}"
+    # With no steps at all, a longer run would not help. The control's reason says what would.
+    return " A diagnosis takes more steps than were seen." if summary["steps"] else ""
 
 
 def _describe_control(summary: Fields) -> str:

@@ -49,6 +49,14 @@ def test_gpu_red_spends_the_slowdown_on_one_common_cap_and_gives_it_back(rig, gp
     assert rig.caps_w() == [650] * 4
 
 
+def test_a_job_that_has_ended_is_not_offered_its_saving_again(rig, tmp_path):
+    job = start_blind(rig, **THRIFTY)
+    rig.train(120)
+    record = record_of(job, tmp_path)
+    assert job.state["diagnosis"]["gains"] is None
+    assert record.findings[-1].diagnosis["gains"] is None
+
+
 def test_one_gpu_with_marks_is_uniform_too(rig):
     job = rig.start(gpus=[0], **THRIFTY)
     rig.train(120)

@@ -6,6 +6,7 @@ from raypower.control import Controller
 from raypower.control.advice import Advisor
 from raypower.control.diagnosis import diagnose
 from raypower.control.recent import Recent
+from raypower.control.values import Sample
 from raypower.sim.cluster import SimulatedCluster
 from raypower.sim.scenario import Event, Scenario
 
@@ -67,7 +68,24 @@ def test_slower_steps_and_swinging_caps_name_the_setting_to_change(
     for _ in range(30):
         advisor.see(1.0, np.array([700.0, 700.0]))
     assert advisor.advice() == []
-    for step in range(30):
+    for step in range(80):
         advisor.see(step_s, np.array([600.0 + swing_w * (step % 2), 700.0]))
     [advice] = advisor.advice()
     assert setting in advice
+
+
+def test_an_overshoot_that_is_soon_taken_back_gets_no_advice():
+    advisor = Advisor(Config(mode="gpu-red", max_slowdown=0.1))
+    for steps, step_s, cap_w in [(30, 1.0, 700.0), (40, 1.13, 500.0), (60, 1.09, 550.0)]:
+        for _ in range(steps):
+            advisor.see(step_s, np.array([cap_w]))
+            assert advisor.advice() == []
+
+
+def test_with_two_ranks_the_evidence_gives_the_whole_lag():
+    recent = Recent()
+    marks_s = np.array([[0.04, 0.14], [0.01, 0.11]])
+    for step in range(30):
+        recent.add(Sample(step=step, step_s=0.15, marks_s=marks_s, cap_w=[700, 700]))
+    [straggler] = diagnose(recent.picture())["stragglers"]
+    assert "30.0 ms behind at the first mark" in straggler["evidence"][0]

@@ -35,7 +35,8 @@ def page(folder, gpus):
 
 def test_the_verdict_comes_first_names_stay_text_and_nothing_is_fetched(tmp_path):
     text = page(tmp_path, 8).read_text()
-    assert text.index('id="verdict"') < text.index("kWh") < text.index("<img")
+    assert text.index('id="verdict"') < text.index("Wh</b>") < text.index("<img")
+    assert not re.search(r"<b>0\.0+ k?Wh", text)
     assert NAME in html.unescape(text)
     assert not re.search(r"<script|<i>|href=|src=\"(?!data:)", text)
 

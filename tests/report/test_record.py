@@ -42,6 +42,12 @@ def test_it_reads_after_a_crash_in_the_middle_of_a_line(job, tmp_path):
     path.write_bytes(path.read_bytes()[:-9])
     cut = read_record(path)
     assert (cut.unread, cut.end, cut.points) == (1, None, whole.points)
+    assert summarise(cut)["verdict"].endswith("is still running or was cut off.")
+
+
+def test_a_runs_folder_is_refused_with_the_records_place(tmp_path):
+    with pytest.raises(RecordError, match=r"it is a folder; .* raypower/ID\.jsonl"):
+        read_record(tmp_path)
 
 
 def test_it_stays_within_its_size_and_still_covers_the_run(job, tmp_path):
