@@ -242,6 +242,7 @@ class Adaptive:
 
     def _save(self, planner: Planner) -> tuple[Floats, str]:
         slowdown, bound = self._slowdown, self._config.max_slowdown
+        slowdown.see_lead(float(self._pace.lateness.max() - self._pace.lateness.mean()))
         if slowdown.error > _BLIND:
             return planner.caps_w, ""
         room = math.log1p(bound) - max(0.0, slowdown.slowdown)

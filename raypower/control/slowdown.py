@@ -13,6 +13,10 @@ _FIRST_CROWDING_DEVIATION = 0.1
 # Crowding grows as the ranks draw level, so each move adds this times its size to the deviation.
 _CROWDING_CHANGE = 3.0
 _CROWDING_RANGE = (0.0, 3.0)
+# What is learned of crowding holds up to this many times the lead at which it was learned.
+# A lead under the least is mostly noise, so it counts as the least.
+_CROWDING_REACH = 2.0
+_LEAST_LEAD = 0.01
 # How far a move's effect may be from the prediction, as a share of it.
 _OWN_ANSWER = 0.25
 # Standard deviations of what one step may change unseen, in ln(time).
@@ -37,6 +41,7 @@ class Slowdown:
             [100.0, 0.0, _FIRST_ELASTICITY_DOUBT**2, _FIRST_CROWDING_DEVIATION**2]
         )
         self._measured_base = math.inf
+        self._known_lead = 0.0
         self.noise = _LEAST_NOISE**2
         self._runs = np.zeros(len(_DECAYS))
         self._previous: tuple[float, bool] | None = None
@@ -78,6 +83,19 @@ class Slowdown:
         self._state = fold @ self._state
         self._doubt = fold @ self._doubt @ fold.T
         self._measured_base = math.inf
+
+    def see_lead(self, lead: float) -> None:
+        """`lead` is the share of the compute by which the mean GPU is ahead of the last.
+
+        Ranks that are far apart do not crowd, so a much wider lead starts from the first guess.
+        """
+        if lead < _CROWDING_REACH * self._known_lead:
+            return
+        self._known_lead = max(lead, _LEAST_LEAD)
+        self._state[_CROWDING] = 0.0
+        self._doubt[_CROWDING, :] = 0.0
+        self._doubt[:, _CROWDING] = 0.0
+        self._doubt[_CROWDING, _CROWDING] = _FIRST_CROWDING_DEVIATION**2
 
     def lose_track(self, by: float, ours: float) -> None:
         """The steps have changed by about this share. The caps can explain `ours` at most."""

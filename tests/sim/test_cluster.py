@@ -7,6 +7,7 @@ from raypower import Config
 from raypower.sim.cluster import SimulatedCluster
 from raypower.sim.gpu import GpuModel
 from raypower.sim.oracle import best_caps_w
+from raypower.sim.parts import PARTS
 from raypower.sim.peers import Geopm, PerNode, Zeus
 from raypower.sim.run import Fixed, run, uniform
 from raypower.sim.scenario import Event, Scenario
@@ -69,3 +70,15 @@ def test_gpu_red_can_always_give_a_throttled_gpu_its_cap_back():
     base, trace = run(scenario, config, 450, uniform), run(scenario, config, 450)
     assert trace.speed_change(base, SETTLED) > -0.008
     assert trace.energy_change(base, SETTLED) < -0.02
+
+
+def test_gpu_red_cuts_the_leaders_of_a_failed_fan_though_an_even_pace_had_seemed_costly():
+    # With this seed the first move overshoots, and that is taken for a cost of the even pace.
+    events = (Event("checkpoint", 200, 30.0, steps=1), Event("fan-failure", 400, 0.4, gpu=3))
+    part = PARTS["h100"].with_elasticity(0.55)
+    scenario = Scenario(part=part, parallel="ddp", uneven=0.005, seed=202, events=events)
+    config = Config(mode="gpu-red")
+    best_w = best_caps_w(scenario, config)
+    base = run(scenario, config, 800, uniform)
+    best = run(scenario, config, 800, lambda *_: Fixed(best_w)).energy_change(base, SETTLED)
+    assert run(scenario, config, 800).energy_change(base, SETTLED) < 0.85 * best < 0

@@ -31,7 +31,7 @@ def steps(count, seconds):
 
 def slow_rank_1():
     slow = ray.train.get_context().get_world_rank() == 1
-    for _ in steps(40, lambda: 0.084 if slow else 0.08):
+    for _ in steps(40, lambda: 0.21 if slow else 0.2):
         pass
 
 

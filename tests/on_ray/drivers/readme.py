@@ -14,7 +14,7 @@ def train_func():
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for _ in range(40):
         loss = model(torch.ones(2, 4)).sum()
-        time.sleep(0.084 if ray.train.get_context().get_world_rank() else 0.08)
+        time.sleep(0.21 if ray.train.get_context().get_world_rank() else 0.2)
         loss.backward()
         optimizer.step()
 
