@@ -17,7 +17,7 @@ from tests.probe.stacks import BALANCED, FEW_STEPS, UNBALANCED
 from tests.probe.training import PHASE_STEPS, phase_of
 from tests.service import running
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +44,7 @@ def ranks(request, tmp_path_factory):
 
     with rank(0) as first, rank(1) as second:
         # If one fails, the other would wait for it.
-        eventually(lambda: first.poll() is not None or second.poll() is not None, timeout_s=1100)
+        eventually(lambda: first.poll() is not None or second.poll() is not None, timeout_s=1700)
         assert not first.poll() and not second.poll()
         assert (first.wait(), second.wait()) == (0, 0)
     return [pickle.loads((folder / str(number)).read_bytes()) for number in range(2)]

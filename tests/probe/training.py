@@ -8,8 +8,9 @@ import torch.distributed as dist
 from torch import nn
 
 LAYERS = 6
-LAYER_S = 0.012
-LOADER_S = 0.008
+# Long enough that 5% of the layers' time stands well clear of a scheduler's 1 to 2 ms of noise.
+LAYER_S = 0.03
+LOADER_S = 0.02
 PHASE_STEPS = 20
 # What ails rank 1 in each phase: the share by which its layers are slow, and its loader's delay.
 PHASES = {"healthy": (0, 0), "5% slow": (0.05, 0), "30% slow": (0.3, 0), "loader": (0, LOADER_S)}
