@@ -17,4 +17,6 @@ def allow_fsdp2_on_cpu():
     def copy_unseen(*args, out, **kwargs):
         copy(*args, out=[tensor.data for tensor in out], **kwargs)
 
+    # The compiler asks every operator for its overloads. The stand-in has none.
+    copy_unseen.overloads = list
     torch.ops.fsdp.split_with_sizes_copy = copy_unseen
