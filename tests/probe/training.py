@@ -9,7 +9,9 @@ from torch import nn
 
 LAYERS = 6
 # Long enough that 5% of the layers' time stands well clear of a scheduler's 1 to 2 ms of noise.
-LAYER_S = 0.03
+LAYER_S = 0.025
+# A layer's backward pass takes this share of its forward pass.
+BACKWARD = 0.2
 LOADER_S = 0.02
 PHASE_STEPS = 20
 # What ails rank 1 in each phase: the share by which its layers are slow, and its loader's delay.
@@ -24,16 +26,21 @@ class Pace:
 
     layer_s = LAYER_S
     slowness = 0.0
+    # The thread's CPU time when the last layer ended.
+    cpu_s = 0.0
 
 
 @torch.library.custom_op("stacks::work", mutates_args=())
-def work(inputs: torch.Tensor) -> torch.Tensor:
-    time.sleep(Pace.layer_s * (1 + Pace.slowness))
+def work(inputs: torch.Tensor, share: float) -> torch.Tensor:
+    """Real compute counts toward the set time, as a VM's cores can differ twofold in speed."""
+    computed_s = time.thread_time() - Pace.cpu_s
+    time.sleep(max(share * Pace.layer_s * (1 + Pace.slowness) - computed_s, 0))
+    Pace.cpu_s = time.thread_time()
     return inputs.clone()
 
 
-work.register_fake(torch.empty_like)
-work.register_autograd(lambda _, gradient: gradient)
+work.register_fake(lambda inputs, _: torch.empty_like(inputs))
+work.register_autograd(lambda _, gradient: (work(gradient, BACKWARD), None))
 
 
 class Layer(nn.Module):
@@ -42,7 +49,7 @@ class Layer(nn.Module):
         self.linear = nn.Linear(4, 4)
 
     def forward(self, inputs):
-        return work(self.linear(inputs)).tanh()
+        return work(self.linear(inputs), 1.0).tanh()
 
 
 class Network(nn.Module):
