@@ -16,8 +16,8 @@ class Crash(BaseException):
 
 
 class TrustingPeer(Peer):
-    def find(self, worker):
-        return worker
+    def find_all(self, workers):
+        return {worker: worker for worker in workers}
 
 
 @dataclass
@@ -64,15 +64,20 @@ class MemoryStore:
     full: bool = False
     before_save: object = lambda: None
     warnings: list = field(default_factory=list)
+    is_current: bool = False
 
     def load(self):
         return self.content
 
     def save(self, content):
         self.before_save()
+        self.is_current = not self.full
         if self.full:
             raise OSError("no space left")
         self.content = content
+
+    def erase(self):
+        self.content = type(self.content)()
 
 
 class FakeHost:

@@ -115,6 +115,7 @@ class RigJob:
         word = unpack(pack(self.word), Announcement)
         bulletin = chronicle.announce(self.rig.arbiter, word, self.rig.now_s)
         self.word.received = bulletin.last
+        self.word.changes = bulletin.changes
         self.lines += bulletin.lines
 
     def begin(self):

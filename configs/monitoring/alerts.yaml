@@ -3,11 +3,11 @@ groups:
   - name: raypower
     rules:
       - alert: PowerBudgetNotInForce
-        expr: ray_raypower_budget_shortfall_watts > 0
+        expr: ray_raypower_budget_pending > 0
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "Caps may exceed {{ $labels.budget }} by {{ $value }} W. `raypower budget` says why."
+          summary: "Caps may exceed the budget of {{ $labels.budget }}. `raypower budget` says why."
       - alert: GpuCapNotControlled
         expr: ray_raypower_gpu_error > 0
         for: 5m

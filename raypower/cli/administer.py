@@ -7,6 +7,7 @@ import click
 
 from raypower import quantities
 from raypower.cli.connection import connected
+from raypower.cli.nodes import forget_option
 from raypower.cli.options import Quantity, address_option, echo_json, json_option, mistakes, plain
 from raypower.cli.restore import show_restored
 
@@ -57,9 +58,10 @@ def up(
 
 @click.command()
 @click.option("--force", is_flag=True, help="Go on even if the caps as found exceed a budget.")
+@forget_option
 @address_option
 @json_option
-def down(force: bool, address: str | None, as_json: bool) -> None:
+def down(force: bool, forget: bool, address: str | None, as_json: bool) -> None:
     """End the budgets, restore every node, and end the coordinator.
 
     Running jobs go on, and only observe.
@@ -72,7 +74,7 @@ def down(force: bool, address: str | None, as_json: bool) -> None:
     with connected(address) as line:
         from raypower.cluster.client import command
 
-        answer = command(line, "restore", {"force": force}, start=True, end=True)
+        answer = command(line, "restore", {"force": force}, start=True, end=True, forget=forget)
     show_restored(answer, as_json)
 
 

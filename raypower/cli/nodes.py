@@ -8,6 +8,13 @@ from raypower.cli.options import plain
 
 cluster_option = click.option("--cluster", is_flag=True, help="Every node of the Ray cluster.")
 
+forget_option = click.option(
+    "--forget-departed",
+    "forget",
+    is_flag=True,
+    help="Stop naming the hosts that left Ray with lowered caps.",
+)
+
 
 def finish(nodes: list[Any], ok: bool) -> None:
     for node in nodes:

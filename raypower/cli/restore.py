@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from raypower.cli.connection import connected
-from raypower.cli.nodes import cluster_option, finish, refuse_address
+from raypower.cli.nodes import cluster_option, finish, forget_option, refuse_address
 from raypower.cli.options import FOLDER, address_option, echo_json, json_option, plain
 
 
@@ -14,10 +14,16 @@ from raypower.cli.options import FOLDER, address_option, echo_json, json_option,
 @cluster_option
 @click.option("--force", is_flag=True, help="Go on even if that exceeds an administrator's budget.")
 @click.option("--state-dir", type=FOLDER, help="The keeper service's, or Ray's RAYPOWER_STATE_DIR.")
+@forget_option
 @address_option
 @json_option
 def restore(
-    cluster: bool, force: bool, state_dir: Path | None, address: str | None, as_json: bool
+    cluster: bool,
+    force: bool,
+    state_dir: Path | None,
+    forget: bool,
+    address: str | None,
+    as_json: bool,
 ) -> None:
     """The off switch: put caps back as found, and keep running jobs off them.
 
@@ -30,11 +36,13 @@ def restore(
     """
     if cluster and state_dir:
         raise click.UsageError("--state-dir is for one node; leave it or --cluster out")
+    if forget and not cluster:
+        raise click.UsageError("--forget-departed is for --cluster")
     if cluster:
         with connected(address) as line:
             from raypower.cluster.client import command
 
-            answer = command(line, "restore", {"force": force}, start=True)
+            answer = command(line, "restore", {"force": force}, start=True, forget=forget)
     else:
         from raypower.keeper.restore import restore_node
 
@@ -56,7 +64,9 @@ def show_restored(answer: dict[str, Any], as_json: bool) -> None:
         folders = sorted({folder for node in nodes for folder in node["folders"]})
         click.echo(plain(f"No keeper holds a cap under {', '.join(folders)}."))
         click.echo(
-            "If Ray or the keeper has another state folder, give it as --state-dir.", err=True
+            "If a node's keeper has another state folder, "
+            "run `raypower restore --state-dir FOLDER` on that node.",
+            err=True,
         )
     for host, device in [] if as_json else devices:
         label = " (simulated)" if is_simulated(device["id"]) else ""

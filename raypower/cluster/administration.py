@@ -105,9 +105,11 @@ class Administration:
         site = self._sites.get(node)
         if site is None or not site.is_listed or not self._ledger.is_settled(node):
             return True
-        if self._ledger.latest(node).regime != self._ledger.regime or self.to_adopt(site):
+        if not self._ledger.was_told_regime(node) or self.to_adopt(site):
             return True
         if site.heard_s < self._stale_s or self._is_outdated(site):
+            return True
+        if node not in self.members or self.members[node].unread:
             return True
         held = ((site.device(seat.device).hold, w) for seat, w in self.wanted_w(site).items())
         return any(hold and abs(hold.high_w - wanted_w) >= 1 for hold, wanted_w in held)
@@ -118,9 +120,7 @@ class Administration:
         short = any(map(self.shortfall_w, self.levels))
         for site in self._sites.values():
             if site.refused and now_s - site.refused_s > (_RETRY_S if short else _VISIT_S):
-                site.refused = {
-                    seat: why for seat, why in site.refused.items() if seat[0] != CLUSTER
-                }
+                site.forget_refusals()
         needed = [node for node in live if self.needs_agent(node)]
         self._summoned_s = {node: self._summoned_s.get(node, now_s) for node in needed}
         return needed

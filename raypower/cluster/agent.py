@@ -9,13 +9,14 @@ from typing import Any
 
 import psutil
 
-from raypower.cluster import actors, metrics
+from raypower.cluster import actors, gpu_names, metrics
 from raypower.cluster.messages import SIMULATED, Batch, Heartbeat, Reply, pack, unpack
 from raypower.cluster.node import Node
 from raypower.control.ledger import HEARTBEAT_S
 from raypower.devices import simulated
 from raypower.keeper import client, folder
 from raypower.keeper.messages import Report, Request
+from raypower.keeper.process import boot_id
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,8 @@ class NodeAgent:
     def __init__(self, key: str, start_coordinator: Any) -> None:
         self._node_id, self._simulated = key.removesuffix(SIMULATED), key.endswith(SIMULATED)
         self._coordinator = actors.Link(start_coordinator)
-        self._node = Node(key, socket.gethostname(), self._ask_keeper, self._send)
+        boot = gpu_names.short_boot(boot_id())
+        self._node = Node(key, socket.gethostname(), self._ask_keeper, self._send, boot)
         self._gauges = metrics.DeviceGauges()
         self._keeper, self._installed = client.HostKeeper(), 0
         self._cpu_use: tuple[float, float | None] = (time.monotonic(), None)

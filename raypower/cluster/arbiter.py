@@ -1,26 +1,29 @@
 """What the coordinator does, with no Ray in it. Time is passed in."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
 
+from raypower.cluster import change_log, gpu_names, membership
 from raypower.cluster.administration import Administration
-from raypower.cluster.job import Job
-from raypower.cluster.messages import SIMULATED, Heartbeat, JobSpec, Reply
-from raypower.cluster.saved import Changes, Enrolment, Saved, Store
+from raypower.cluster.job import DRIVER_SILENCE_S, Job
+from raypower.cluster.membership import Census
+from raypower.cluster.messages import SIMULATED, Changes, Heartbeat, JobSpec, Reply
+from raypower.cluster.saved import Enrolment, Saved, Store
 from raypower.cluster.sites import SILENCE_S, Site
 from raypower.config import ClusterConfig, ConfigError
-from raypower.control.ledger import Ledger, Seat
+from raypower.control.ledger import HEARTBEAT_S, Ledger, Seat
 
 _ENDED_JOBS_KEPT = 50
-_LESSONS_KEPT = 16
-_DEPARTED_KEPT = 256
+_CHANGED_JOBS_KEPT = 200
+_WARM_STARTS_KEPT = 16
+_PAST_REGIMES_KEPT = 64
 _FORGET_AFTER_S = ClusterConfig().forget_after_s
-
-# For each live Ray node: its labels, and whether it has GPUs.
-Census = Mapping[str, tuple[Mapping[str, str], bool]]
+# An agent that has missed two heartbeats may be dead, and its keeper with it.
+_OVERDUE_S = 2.5 * HEARTBEAT_S
 
 
 class Arbiter:
@@ -28,7 +31,7 @@ class Arbiter:
 
     def __init__(self, store: Store, least_epoch: int, now_s: float) -> None:
         self._store = store
-        self._began_s = self._changed_s = self._ticked_s = now_s
+        self.began_s = self._changed_s = self._ticked_s = self._catching_up_s = now_s
         self.trouble: str | None = None
         self.unreadable: str | None = None
         try:
@@ -36,37 +39,50 @@ class Arbiter:
             config = ClusterConfig(**self.saved.cluster)
         except ConfigError as error:
             self.saved, self.unreadable, config = Saved(), str(error), ClusterConfig()
+        # With nothing saved, only a job's driver knows what was done to the job.
+        self._drivers_awaited_s = -math.inf if self.saved.epoch else now_s + DRIVER_SILENCE_S
         self.epoch = max(least_epoch, self.saved.epoch + 1)
-        self._try_to_save(epoch=self.epoch)
         self.ledger = Ledger(self.epoch, self.saved.regime)
         self.sites: dict[str, Site] = {}
         self.administration: Administration | None = None
-        # Nodes that should be members, and have not yet listed their GPUs.
-        self.awaited: list[str] = []
+        # Nodes whose keepers held a job's GPUs when they were last heard.
+        self.watched = set(self.saved.watched)
+        self.census: Census | None = None
         self._jobs: dict[str, Job] = {}
-        self._learned = dict(self.saved.learned)
-        self._census: Census | None = None
+        self._warm_starts = dict(self.saved.warm_starts)
         self._missed_s: dict[str, float] = {}
+        self._try_to_save()
         self._administer(config)
+        change_log.note("a coordinator started", self.unreadable or "none was running")
+        change_log.note_limits(ClusterConfig(), config, "it was saved")
 
     def jobs(self) -> list[Job]:
         """Running and recent jobs, oldest first."""
         return sorted(self._jobs.values(), key=lambda job: job.spec.started_s)
+
+    def job(self, spec: JobSpec, now_s: float) -> Job:
+        if spec.id not in self._jobs:
+            ended = [job for job in self._jobs.values() if job.outcome(now_s)]
+            for old in sorted(ended, key=lambda job: job.driver_heard_s)[:-_ENDED_JOBS_KEPT]:
+                self._jobs.pop(old.spec.id).end_attempt(now_s)
+            changes = self.saved.jobs.get(spec.id) or Changes()
+            self._jobs[spec.id] = Job(spec, changes, self.ledger, self._warm_starts, now_s)
+        return self._jobs[spec.id]
 
     def heartbeat(self, heartbeat: Heartbeat, now_s: float) -> Reply:
         node = heartbeat.node
         site = self.sites.get(node) or self.sites.setdefault(node, Site(node))
         reply, wanted_w = Reply(), dict[Seat, float]()
         if heartbeat.number <= site.number:
+            reply.stay = True
             return reply
-        site.hear(heartbeat, now_s)
-        if heartbeat.report:
-            standings = site.standings(self.ledger.regime)
-            self.ledger.hear(node, heartbeat.number, heartbeat.report.acknowledged, standings)
+        gpu_names.qualify(heartbeat)
+        self._hear(site, heartbeat, now_s)
         for crew in heartbeat.crews:
             job = self.job(crew.job, now_s)
-            reply.orders[crew.attempt], own_w = job.hear_crew(site, heartbeat, crew, now_s)
-            wanted_w |= own_w
+            if job.has_driver or now_s >= self._drivers_awaited_s:
+                reply.orders[crew.attempt], own_w = job.hear_crew(site, crew, now_s)
+                wanted_w |= own_w
         tree = self.administration
         if governed := tree and tree.governs(node):
             assert tree
@@ -78,141 +94,253 @@ class Arbiter:
             reply.grant = self.ledger.grant(node, wanted_w, bool(governed))
         elif heartbeat.keeper_error:
             reply.grant = self.ledger.latest(node)
-        reply.stay = bool(tree and governed and tree.needs_agent(node))
+        reply.ended_regimes = self._ended_regimes
+        reply.ask_keeper = node in self.watched
+        reply.stay = reply.ask_keeper or bool(tree and governed and tree.needs_agent(node))
+        gpu_names.unqualify(reply)
         return reply
 
     def take_census(self, census: Census) -> None:
-        self._census = census
+        self.census = census
 
     def tick(self, now_s: float) -> list[str]:
         """Called about once a second. Returns the nodes whose agents must be started or woken."""
         self._ticked_s = now_s
         for job in self._jobs.values():
             job.tend(now_s)
-        for old in list(self._learned)[:-_LESSONS_KEPT]:
-            del self._learned[old]
-        if self._learned != self.saved.learned:
-            self._try_to_save(learned=dict(self._learned))
-        self._forget_the_gone(now_s)
-        tree = self.administration
-        if tree is None or self._census is None:
+        for old in list(self._warm_starts)[:-_WARM_STARTS_KEPT]:
+            del self._warm_starts[old]
+        if self._up_to_date() != self.saved or not self._store.is_current:
+            self._try_to_save()
+        if self.census is None:
             return []
-        suffix = SIMULATED if tree.config.devices == "simulated" else ""
-        live = [node + suffix for node, (_, gpus) in self._census.items() if gpus or suffix]
-        live += [
-            n for n in tree.members if n not in live and n.removesuffix(suffix) in self._census
-        ]
-        tree = self._enrol(tree, live)
-        if now_s - self._began_s > SILENCE_S or self._has_caught_up(tree):
-            tree.share_out(self.jobs(), live, now_s)
-        return tree.to_summon(live, now_s)
+        live = self._governed_nodes()
+        self._enrol(live, self.census)
+        self._retire(self.census, now_s)
+        needed = [node for node in self.unwatched(now_s) if membership.is_in_ray(node, self.census)]
+        if tree := self.administration:
+            if now_s - self._catching_up_s > SILENCE_S or self._has_caught_up(tree):
+                tree.share_out(self.jobs(), live, now_s)
+            needed += tree.to_summon(live, now_s)
+        return list(dict.fromkeys(needed))
+
+    def awaited(self) -> list[str]:
+        """The nodes that should be members, and have not yet listed their GPUs."""
+        return [node for node in self._governed_nodes() if node not in self.saved.members]
+
+    def unwatched(self, now_s: float) -> list[str]:
+        """The nodes that hold a job's caps, and may have no keeper left to restore them."""
+        heard_s = {node: self.sites[node].heard_s for node in self.watched if node in self.sites}
+        return sorted(
+            node
+            for node in self.watched
+            if now_s - max(heard_s.get(node, -math.inf), self.began_s) > _OVERDUE_S
+        )
 
     def save(self, **fields: Any) -> None:
         """Nothing changes unless it is durable. Raises `ConfigError` with why it is not."""
         if self.unreadable:
             raise ConfigError(self.unreadable)
-        saved = replace(self.saved, **fields)
+        saved = replace(self._up_to_date(), **fields)
         try:
             self._store.save(saved)
         except OSError as error:
             raise ConfigError(f"nothing changed, as it could not be saved: {error}") from None
         self.saved, self.trouble = saved, None
 
-    def set_regime(
-        self, regime: str | None, config: ClusterConfig, settings: dict[str, Any]
+    def insist(self, **fields: Any) -> None:
+        """For what must hold even if it cannot be saved now. Each tick then tries again."""
+        if not self._try_to_save(**fields):
+            self.saved = replace(self.saved, **fields)
+
+    def change_job(
+        self, job: Job, changes: Changes, cause: str, now_s: float, insist: bool = False
     ) -> None:
-        """Start, change or end the administrator's budgets."""
-        kept = (
-            self.administration and regime and config.devices == self.administration.config.devices
+        """The changes to running jobs are all kept. Of the others, only the latest are."""
+        others = [key for key in self.saved.jobs if key != job.spec.id]
+        running = {
+            key for key in others if key in self._jobs and not self._jobs[key].driver.outcome
+        }
+        kept = running | set([key for key in others if key not in running][-_CHANGED_JOBS_KEPT:])
+        jobs = {key: self.saved.jobs[key] for key in others if key in kept}
+        (self.insist if insist else self.save)(jobs=jobs | {job.spec.id: changes})
+        job.change(changes, cause, now_s)
+
+    def set_regime(self, regime: str, config: ClusterConfig, cause: str, **fields: Any) -> None:
+        """Start or change the administrator's budgets. `fields` are saved along with them."""
+        self.save(regime=regime, past_regimes=self._regimes_before(regime), **fields)
+        self._follow_regime(config, cause)
+
+    def end_regime(self, cause: str) -> None:
+        """End the administrator's budgets, also with a full disk.
+
+        Each member counts as departed until it is known to have been restored.
+        """
+        state_dir = self.saved.cluster.get("state_dir")
+        self.insist(
+            regime=None,
+            past_regimes=self._regimes_before(None),
+            cluster={"state_dir": state_dir} if state_dir else {},
+            members={},
+            departed=membership.still_departed(self._departed_with(self.saved.members), ()),
         )
-        members, departed = (self.saved.members, self.saved.departed) if kept else ({}, [])
-        self.save(regime=regime, cluster=settings, members=members, departed=departed)
+        if self.trouble:
+            # From the old file, the next coordinator would take the budgets up again.
+            with suppress(OSError):
+                self._store.erase()
+        self._follow_regime(ClusterConfig(), cause)
+
+    @property
+    def _ended_regimes(self) -> list[str]:
+        """While budgets are up, they take over what earlier ones held."""
+        return [] if self.saved.regime else self.saved.past_regimes
+
+    def _regimes_before(self, regime: str | None) -> list[str]:
+        current = self.saved.regime
+        replaced = [current] if current and current != regime else []
+        return (self.saved.past_regimes + replaced)[-_PAST_REGIMES_KEPT:]
+
+    def _follow_regime(self, config: ClusterConfig, cause: str) -> None:
+        before = self.administration.config if self.administration else ClusterConfig()
+        change_log.note_limits(before, config, cause)
         self._changed_s = self._ticked_s + 1e-3
-        if regime != self.ledger.regime:
-            self.ledger.regime = regime
+        if self.saved.regime != self.ledger.regime:
+            what = "are up" if self.saved.regime else "have ended"
+            change_log.note(f"the administrator's budgets {what}", cause)
+            self.ledger.change_regime(self.saved.regime)
+            self._catching_up_s = self._ticked_s
             for site in self.sites.values():
-                site.refused = {}
+                site.forget_refusals()
+                if site.regime in self._ended_regimes:
+                    site.leave_regime()
         self._administer(config)
 
+    def _hear(self, site: Site, heartbeat: Heartbeat, now_s: float) -> None:
+        site.hear(heartbeat, now_s)
+        if site.regime in self._ended_regimes:
+            site.leave_regime()
+        if report := heartbeat.report:
+            standings = site.standings(self.ledger.regime)
+            self.ledger.hear(site.key, heartbeat.number, report.acknowledged, standings)
+            (self.watched.add if site.holds_for_jobs else self.watched.discard)(site.key)
+
     def _administer(self, config: ClusterConfig) -> None:
-        before, self.administration, self.awaited = self.administration, None, []
-        if before:
-            before.close()
+        if self.administration:
+            self.administration.close()
+        self.administration = None
         if self.saved.regime:
             self.administration = Administration(
                 config, self.saved.members, self.sites, self.ledger, self._changed_s
             )
 
-    def _enrol(self, tree: Administration, live: list[str]) -> Administration:
+    def _governed_nodes(self) -> list[str]:
+        """The live nodes that the administrator's budgets are for."""
+        if self.administration is None or self.census is None:
+            return []
+        suffix = SIMULATED if self.administration.config.devices == "simulated" else ""
+        return [
+            node + suffix
+            for node, (_, has_gpus) in self.census.items()
+            if has_gpus or suffix or node in self.saved.members
+        ]
+
+    def _enrol(self, live: list[str], census: Census) -> None:
         """A node is counted only once that is saved, so that the next coordinator counts it too."""
-        members = dict(tree.members)
-        for node in live:
-            if (site := self.sites.get(node)) and site.is_listed and self._census:
-                labels = self._census[node.removesuffix(SIMULATED)][0]
-                known_w = members[node].most_w if node in members else {}
-                most_w = {
-                    name: (site.devices[name].range_w or (0, 0))[1] for name in site.gpu_ids()
-                }
-                group = labels.get(tree.config.group_label) or site.group
-                members[node] = Enrolment(host=site.host, group=group, most_w=known_w | most_w)
-        if members != tree.members and self._save_members(members):
-            self._administer(tree.config)
-        assert self.administration
-        self.awaited = [node for node in live if node not in self.administration.members]
-        return self.administration
+        if self.administration is None:
+            return
+        before = self.saved.members
+        label = self.administration.config.group_label
+        listed = [s for node in live if (s := self.sites.get(node)) and s.is_listed]
+        now = {s.key: membership.enrolment(s, before.get(s.key), census, label) for s in listed}
+        changed = {node: member for node, member in now.items() if member != before.get(node)}
+        if changed and self._save_members(before | changed):
+            for node, member in changed.items():
+                change_log.note(
+                    f"node {node[:8]} ({member.host}) counts with {len(member.most_w)} GPUs, "
+                    f"in group {member.group or 'none'}",
+                    "its report changed" if node in before else "it listed its GPUs",
+                )
 
     def _has_caught_up(self, tree: Administration) -> bool:
-        """Until every node and job is back, a new coordinator would share the watts out wrongly."""
+        """Until every node and job has answered, the watts would be shared out wrongly."""
         steered = {job.steering.owner for job in self._jobs.values() if job.steering}
         holds = (d.hold for site in self.sites.values() for d in site.devices.values() if d.hold)
         return all(hold.owner in steered or "#" not in hold.owner for hold in holds) and all(
-            node in self.sites and self.sites[node].is_listed and self.ledger.is_fenced(node)
+            (site := self.sites.get(node))
+            and site.is_listed
+            and site.regime == self.ledger.regime
+            and self.ledger.is_fenced(node)
             for node in tree.members
         )
 
-    def _forget_the_gone(self, now_s: float) -> None:
-        if self._census is None:
+    def _retire(self, census: Census, now_s: float) -> None:
+        """A dead node keeps its GPUs until another node reports them, or for `forget_after_s`."""
+        members = self.saved.members
+        known = {*self.sites, *members, *self.watched}
+        missing = [node for node in known if not membership.is_in_ray(node, census)]
+        self._missed_s = {node: self._missed_s.get(node, now_s) for node in sorted(missing)}
+        if not missing:
             return
         tree = self.administration
         after_s = tree.config.forget_after_s if tree else _FORGET_AFTER_S
-        known = {*self.sites, *self.saved.members}
-        missing = [node for node in known if node.removesuffix(SIMULATED) not in self._census]
-        self._missed_s = {node: self._missed_s.get(node, now_s) for node in missing}
-        gone = {node for node, since_s in self._missed_s.items() if now_s - since_s >= after_s}
-        if not gone:
+        passed = membership.successions(self._missed_s, self.sites, members)
+        gone = {
+            node: f"Ray has had it for dead for {after_s:g} s"
+            for node, since_s in self._missed_s.items()
+            if now_s - since_s >= after_s
+        }
+        for node, names in passed.items():
+            if names == membership.gpus_of(node, self.sites, members):
+                gone[node] = "another node now reports its GPUs"
+        staying = {
+            node: member.without(passed[node]) if node in passed else member
+            for node, member in members.items()
+            if node not in gone
+        }
+        if staying != members and not self._save_members(staying):
             return
-        if tree:
-            if not self._save_members({n: m for n, m in tree.members.items() if n not in gone}):
-                return
-            self._administer(tree.config)
-        for job in self._jobs.values():
+        for node, names in passed.items():
+            self.ledger.forget_devices(node, names)
+            if site := self.sites.get(node):
+                site.devices = {n: d for n, d in site.devices.items() if n not in names}
+        for job in self._jobs.values() if gone else ():
             if job.steering and any(gpu.node in gone for gpu in job.steering.gpus):
                 job.end_attempt(now_s)
-        for node in gone:
-            self.sites.pop(node, None)
+        for node, cause in gone.items():
+            site = self.sites.pop(node, None)
+            host = members[node].host if node in members else site and site.host
+            change_log.note(f"node {node[:8]} ({host or 'unknown'}) no longer counts", cause)
             self.ledger.forget(node)
+            self.watched.discard(node)
 
     def _save_members(self, members: dict[str, Enrolment]) -> bool:
-        departed = self.saved.departed + [
-            member
-            for node, member in self.saved.members.items()
-            if node not in members and (node not in self.sites or self.sites[node].has_lowered_caps)
+        assert self.administration
+        leaving = [node for node in self.saved.members if node not in members]
+        reached = [(member.host, member.most_w) for member in members.values()]
+        departed = membership.still_departed(self._departed_with(leaving), reached)
+        if is_saved := self._try_to_save(members=members, departed=departed):
+            self._administer(self.administration.config)
+        return is_saved
+
+    def _departed_with(self, leaving: Collection[str]) -> list[Enrolment]:
+        """Only a node that is known to have had every cap as found is left out."""
+        return self.saved.departed + [
+            replace(self.saved.members[node], node=node)
+            for node in leaving
+            if not (site := self.sites.get(node))
+            or not (site.is_listed and site.is_as_found and self.ledger.is_settled(node))
         ]
-        present = {name for member in members.values() for name in member.most_w}
-        departed = [member for member in departed if not present.issuperset(member.most_w)]
-        return self._try_to_save(members=members, departed=departed[-_DEPARTED_KEPT:])
+
+    def _up_to_date(self) -> Saved:
+        return replace(
+            self.saved,
+            epoch=self.ledger.epoch,
+            warm_starts=dict(self._warm_starts),
+            watched=sorted(self.watched),
+        )
 
     def _try_to_save(self, **fields: Any) -> bool:
         with suppress(ConfigError):
             self.trouble = self.unreadable or "the coordinator cannot write its state folder"
             self.save(**fields)
         return self.trouble is None
-
-    def job(self, spec: JobSpec, now_s: float) -> Job:
-        if spec.id not in self._jobs:
-            ended = [job for job in self.jobs() if job.outcome(now_s)]
-            for old in ended[:-_ENDED_JOBS_KEPT]:
-                self._jobs.pop(old.spec.id).end_attempt(now_s)
-            changes = self.saved.jobs.get(spec.id) or Changes()
-            self._jobs[spec.id] = Job(spec, changes, self.ledger, self._learned, now_s)
-        return self._jobs[spec.id]

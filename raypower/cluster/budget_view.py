@@ -21,7 +21,17 @@ def cluster_budgets(arbiter: Arbiter) -> list[Fields]:
         return []
     heard = sorted(arbiter.sites.values(), key=lambda site: site.heard_s)
     devices = {name: device for site in heard for name, device in site.devices.items()}
-    return [_level(tree, level, devices, arbiter.awaited) for level in tree.levels]
+    unknown = _why_unknown(arbiter)
+    return [_level(tree, level, devices, unknown) for level in tree.levels]
+
+
+def _why_unknown(arbiter: Arbiter) -> list[str]:
+    """Why the cluster and its groups may have more GPUs than are counted."""
+    if arbiter.census is None:
+        return ["the coordinator has not yet asked Ray for its nodes"]
+    if awaited := arbiter.awaited():
+        return [f"{len(awaited)} nodes have not yet listed their GPUs, such as {awaited[0][:8]}"]
+    return []
 
 
 def job_budgets(job: Job) -> list[Fields]:
@@ -50,19 +60,27 @@ def job_budgets(job: Job) -> list[Fields]:
 
 
 def _level(
-    tree: Administration, level: Level, known: Mapping[str, DeviceReport], awaited: list[str]
+    tree: Administration, level: Level, known: Mapping[str, DeviceReport], unknown: list[str]
 ) -> Fields:
     devices = [known.get(name, UNKNOWN_DEVICE) for name in level.devices]
     shortfall_w = tree.shortfall_w(level)
     why = _why_short(tree, level) if shortfall_w else []
-    if awaited and level.kind != "node":
-        why.append(f"{len(awaited)} nodes have not yet listed their GPUs, such as {awaited[0][:8]}")
+    if level.kind != "node":
+        why += unknown
+    if unread := [node for node in level.nodes if tree.members[node].unread]:
+        why.append(
+            f"{len(unread)} nodes have GPUs that cannot be read, such as {unread[0][:8]} "
+            f"({tree.members[unread[0]].host}); run `raypower doctor` there"
+        )
     is_node = level.kind == "node" and level.name
+    use = _use(level.limit_w, level.overhead_w, devices)
+    if unknown and not devices:
+        use |= {"caps_w": None, "power_w": None}
     return {
         "level": level.kind,
         "name": level.name and level.name.removesuffix(SIMULATED),
         "host": tree.members[level.name].host if is_node and level.name else None,
-        **_use(level.limit_w, level.overhead_w, devices),
+        **use,
         **(
             _status(shortfall_w, why) if level.limit_w is not None else _status(0.0, [], "no-limit")
         ),

@@ -3,6 +3,7 @@
 from raypower.cluster import view
 from raypower.cluster.arbiter import Arbiter
 from raypower.cluster.budget_view import cluster_budgets, job_budgets
+from raypower.cluster.gpu_names import bare
 from raypower.cluster.job import Job
 from raypower.cluster.messages import SIMULATED, Announcement, Bulletin
 from raypower.report.fields import Fields
@@ -11,13 +12,18 @@ from raypower.report.fields import Fields
 def announce(arbiter: Arbiter, announcement: Announcement, now_s: float) -> Bulletin:
     """Take a driver's word, and answer with its job's warnings and the record's new lines."""
     job = arbiter.job(announcement.job, now_s)
+    if announcement.changes and announcement.changes.revision > job.changes.revision:
+        cause = "its driver remembered what the saved state had lost"
+        arbiter.change_job(job, announcement.changes, cause, now_s, insist=True)
     if announcement.outcome and not job.driver.outcome:
         job.record_sensors(now_s)
         note(job, cluster_budgets(arbiter), now_s)
     job.hear_driver(announcement, now_s)
     epoch, received = announcement.received
     lines, last = job.recorder.take(received if epoch == arbiter.epoch else 0)
-    return Bulletin(warnings=job.warnings(now_s), lines=lines, last=(arbiter.epoch, last))
+    return Bulletin(
+        warnings=job.warnings(now_s), lines=lines, last=(arbiter.epoch, last), changes=job.changes
+    )
 
 
 def update(arbiter: Arbiter, now_s: float) -> None:
@@ -32,7 +38,7 @@ def note(job: Job, levels: list[Fields], now_s: float) -> None:
     if attempt is None or not attempt.has_all_ranks:
         return
     ranks = [attempt.ranks[index] for index in range(attempt.world_size)]
-    gpus = [(name, site.key.removesuffix(SIMULATED), site.host) for site, name in ranks]
+    gpus = [(n and bare(n), site.key.removesuffix(SIMULATED), site.host) for site, n in ranks]
     wide = [budget for budget in levels + job_budgets(job) if budget["level"] != "node"]
     counted = all(device.telemetry.energy_j for device in attempt.devices.values())
     findings = view.describe_findings(job, now_s) | {"mode": job.config.mode, "counters": counted}

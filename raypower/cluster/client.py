@@ -60,19 +60,26 @@ def await_state(line: Line, is_done: Callable[[Fields], bool], wait_s: float) ->
 
 
 def bring_up(line: Line, settings: Fields | None, replace: bool) -> Fields:
-    """With no settings it starts without limits only if that lifts no earlier budget."""
+    """With no settings or empty ones, it starts without limits only if that lifts no budget."""
+    if settings == {}:
+        _check_no_keeper_has_budgets(line)
     answer = command(
         line, "up", {"settings": settings, "keep": replace}, start=True, replace=replace
     )
     if not answer.get("unsaved"):
         return answer
+    _check_no_keeper_has_budgets(line)
+    return command(line, "up", {"settings": {}})
+
+
+def _check_no_keeper_has_budgets(line: Line) -> None:
     for node in command(line, "doctor", {})["nodes"].values():
         if any(check["name"] == BUDGET_CHECK for check in node.get("checks", ())):
             raise ConfigError(
-                f"{node['host']} keeps caps for budgets that this head node has no record of; "
-                "run `raypower up CONFIG` to keep them, or `raypower down --force` to end them"
+                f"{node['host']} keeps caps for an administrator's budgets, which a missing or "
+                "empty config would lift; run `raypower up CONFIG` with those budgets to keep "
+                "them, or `raypower down --force` to end them"
             )
-    return command(line, "up", {"settings": {}})
 
 
 def change_budget(line: Line, level: str, watts: object, wall: bool, wait_s: float) -> list[Fields]:

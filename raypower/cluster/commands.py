@@ -1,21 +1,17 @@
 """Live control: what a client may ask of the coordinator. A change is saved before it is made."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
-
-from raypower.cluster import saved
+from raypower.cluster import change_log, membership, saved
 from raypower.cluster.arbiter import Arbiter
 from raypower.cluster.job import Job
 from raypower.cluster.levels import levels_of, with_limit
 from raypower.config import Allowance, ClusterConfig, ConfigError, given, with_changes
 from raypower.control import Gpu
 from raypower.control.bounds import Bounds
-
-_CHANGED_JOBS_KEPT = 200
 
 Answer = dict[str, Any]
 
@@ -35,8 +31,14 @@ class Commands:
                 return {"unsaved": not keep}
             settings = arbiter.saved.cluster
         config, notes = ClusterConfig(**settings), []
+        self._check_replaces(config, settings)
+        inherited: dict[str, Any] = {}
         kept = saved.read(Path(config.state_dir)) if config.state_dir and not regime else None
-        # A new head node, with the old one's volume. Budgets set since the last `up` hold.
+        # A new head node, with the old one's volume.
+        if kept and kept.epoch and arbiter.saved.cluster.get("state_dir") != config.state_dir:
+            departed = [*arbiter.saved.departed, *kept.departed, *kept.members.values()]
+            inherited["departed"] = membership.still_departed(departed, ())
+        # Budgets set since the last `up` hold.
         if kept and kept.regime and (resumed := ClusterConfig(**kept.cluster)) != config:
             config = resumed
             notes.append(
@@ -44,9 +46,12 @@ class Commands:
                 "run `raypower up` again to replace them"
             )
         self._check_possible(config)
-        arbiter.set_regime(
-            regime if keep and regime else secrets.token_hex(8), config, given(config)
-        )
+        if lifted := self._lifted_by(config):
+            notes.append(f"the config has no limit for {', '.join(lifted)}, so there is now none")
+        if tree := arbiter.administration:
+            inherited["members"] = tree.members if tree.config.devices == config.devices else {}
+        regime = regime if keep and regime else secrets.token_hex(8)
+        arbiter.set_regime(regime, config, "the command `up`", cluster=given(config), **inherited)
         return {"notes": notes}
 
     def budget(self, level: str, watts: object, wall: bool = False) -> Answer:
@@ -57,23 +62,24 @@ class Commands:
         if kind == "job":
             if wall:
                 raise ConfigError("a job's budget is in GPU watts, not wall watts")
-            return self._change(self._running(name), {"budget_w": limit.get("budget_w")})
+            return self._change("budget", name, {"budget_w": limit.get("budget_w")})
         tree = self._arbiter.administration
-        if tree is None:
+        regime = self._arbiter.saved.regime
+        if tree is None or regime is None:
             raise ConfigError("the cluster has no administrator's budgets; run `raypower up` first")
         config = with_limit(tree.config, tree.members, level, limit)
         self._check_possible(config)
-        self._arbiter.set_regime(self._arbiter.saved.regime, config, given(config))
+        self._arbiter.set_regime(regime, config, "the command `budget`", cluster=given(config))
         return {}
 
     def mode(self, job: str, mode: str) -> Answer:
-        return self._change(self._running(job), {"mode": mode}, paused=False)
+        return self._change("mode", job, {"mode": mode}, paused=False)
 
     def pause(self, job: str) -> Answer:
-        return self._change(self._running(job), {}, paused=True)
+        return self._change("pause", job, {}, paused=True)
 
     def resume(self, job: str) -> Answer:
-        return self._change(self._running(job), {}, paused=False)
+        return self._change("resume", job, {}, paused=False)
 
     def restore(self, force: bool) -> Answer:
         """End every budget, and leave the running jobs observing. The nodes are restored next."""
@@ -84,23 +90,38 @@ class Commands:
             )
         # With no budgets to judge by, it is for each keeper to ask for `force`.
         force = force or arbiter.administration is not None
-        departed = [
+        cause = "the command `restore` or `down`"
+        if arbiter.saved.regime:
+            arbiter.end_regime(cause)
+        for job in arbiter.jobs():
+            if not job.driver.outcome:
+                changes = job.changes.followed_by({"mode": "observe"}, paused=False)
+                arbiter.change_job(job, changes, cause, self._now_s, insist=True)
+        return {"force": force, "departed": self._departed()}
+
+    def restored(self, hosts: Sequence[tuple[str, Sequence[str]]], forget: bool = False) -> Answer:
+        """Take the name and GPUs of each restored host. `forget` gives up on the rest."""
+        departed = membership.still_departed(self._arbiter.saved.departed, hosts)
+        for member in departed if forget else ():
+            change_log.note(f"{member.host} is forgotten", "the option --forget-departed")
+        self._arbiter.insist(departed=[] if forget else departed)
+        return {"departed": self._departed()}
+
+    def _departed(self) -> list[Answer]:
+        """Those that are still in Ray are restored with the rest, and speak for themselves."""
+        census = self._arbiter.census or {}
+        return [
             {
                 "host": member.host,
-                "warnings": [
-                    f"it left Ray while its keeper held lowered caps ({', '.join(member.most_w)}); "
-                    "if it still runs, run `raypower restore --force` there"
+                "errors": [
+                    f"it left Ray while its keeper held lowered caps ({', '.join(member.most_w)}). "
+                    "If it still runs, run `raypower restore --force` there. Once that is done, "
+                    "or if the host is gone, add --forget-departed"
                 ],
             }
-            for member in arbiter.saved.departed
+            for member in self._arbiter.saved.departed
+            if not membership.is_in_ray(member.node, census)
         ]
-        if arbiter.saved.regime:
-            state_dir = arbiter.saved.cluster.get("state_dir")
-            arbiter.set_regime(None, ClusterConfig(), {"state_dir": state_dir} if state_dir else {})
-        for job in arbiter.jobs():
-            if not job.outcome(self._now_s):
-                self._change(job, {"mode": "observe"}, paused=False, insist=True)
-        return {"force": force, "departed": departed}
 
     def _running(self, name: str) -> Job:
         running = [job for job in self._arbiter.jobs() if not job.outcome(self._now_s)]
@@ -113,29 +134,43 @@ class Commands:
         raise ConfigError(f"no running job is named {name!r}; there are: {listed or 'none'}")
 
     def _change(
-        self, job: Job, settings: dict[str, Any], paused: bool | None = None, insist: bool = False
+        self, verb: str, name: str, settings: dict[str, Any], paused: bool | None = None
     ) -> Answer:
+        job = self._running(name)
+        if job.unusable:
+            raise ConfigError(job.unusable)
         config = with_changes(job.config, **settings)
         if config.mode != "observe" and (gpus := _gpus_of(job)):
             Bounds(config, gpus)
         # A job that was refused control may try again, under a new name.
         verdict = job.attempt.verdict if job.attempt else None
         is_off = job.config.mode == "observe" or bool(verdict and not verdict.controlled)
-        bids = "mode" in settings and config.mode != "observe" and is_off
-        changes = replace(
-            job.changes,
-            settings=job.changes.settings | {key: getattr(config, key) for key in settings},
+        changes = job.changes.followed_by(
+            {key: getattr(config, key) for key in settings},
             paused=job.changes.paused if paused is None else paused,
-            turn=job.changes.turn + bids,
+            bids="mode" in settings and config.mode != "observe" and is_off,
         )
-        kept = dict(list(self._arbiter.saved.jobs.items())[-_CHANGED_JOBS_KEPT:])
-        try:
-            self._arbiter.save(jobs=kept | {job.spec.id: changes})
-        except ConfigError:
-            if not insist:
-                raise
-        job.change(changes, self._now_s)
+        self._arbiter.change_job(job, changes, f"the command `{verb}`", self._now_s)
         return {"job": job.spec.id}
+
+    def _check_replaces(self, config: ClusterConfig, settings: Mapping[str, Any]) -> None:
+        """Some configs would end every budget that is up, which is for `down` to do."""
+        tree = self._arbiter.administration
+        if tree is None or not change_log.limits_of(tree.config):
+            return
+        remedy = "To end the budgets that are up, run `raypower down`"
+        if not settings:
+            raise ConfigError(f"the config is empty, or all comments, so nothing changed. {remedy}")
+        if config.devices != tree.config.devices:
+            raise ConfigError(
+                f"the config has devices={config.devices}, and the budgets that are up have "
+                f"devices={tree.config.devices}, so nothing changed. {remedy}"
+            )
+
+    def _lifted_by(self, config: ClusterConfig) -> list[str]:
+        tree = self._arbiter.administration
+        before = change_log.limits_of(tree.config) if tree else {}
+        return [level for level in before if level not in change_log.limits_of(config)]
 
     def _check_possible(self, config: ClusterConfig) -> None:
         arbiter, tree = self._arbiter, self._arbiter.administration

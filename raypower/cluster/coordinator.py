@@ -14,18 +14,21 @@ import msgspec
 import ray
 
 import raypower
-from raypower.cluster import actors, chronicle, view
+from raypower.cluster import actors, change_log, chronicle, gpu_names, saved, view
 from raypower.cluster.agent import start_agent
 from raypower.cluster.arbiter import Arbiter
 from raypower.cluster.commands import Commands
 from raypower.cluster.messages import PROTOCOL, Announcement, Heartbeat, mismatch, pack, unpack
 from raypower.cluster.metrics import ClusterGauges
 from raypower.cluster.relay import NAME, STATE_FILE
-from raypower.cluster.saved import SavedFile
 from raypower.config import ConfigError
 from raypower.control.ledger import HEARTBEAT_S
+from raypower.devices.interface import DeviceError
+from raypower.devices.registry import Hardware
+from raypower.keeper.calls import ParallelCalls
 from raypower.keeper.doctor import examine_node
-from raypower.keeper.folder import private
+from raypower.keeper.folder import check_private, former_roots, state_root
+from raypower.keeper.process import boot_id
 from raypower.keeper.restore import restore_node
 
 log = logging.getLogger(__name__)
@@ -34,7 +37,7 @@ _IDLE_EXIT_S = 300.0
 _TICK_S = 0.5
 # The share of its time that it gives to each of its chores, however large the cluster.
 _CHORE_SHARE = 0.025
-_VERBS = ("up", "budget", "mode", "pause", "resume", "restore")
+_VERBS = ("up", "budget", "mode", "pause", "resume", "restore", "restored")
 
 
 class Coordinator:
@@ -44,11 +47,17 @@ class Coordinator:
         self._starter, self._idle_exit_s = starter, idle_exit_s
         self._lock = threading.Lock()
         self._used_s = time.monotonic()
-        # The time is an epoch above that of any coordinator whose state was lost.
-        store = SavedFile(private("coordinator"))
+        logs = _log_folder()
+        change_log.keep_in(logs)
+        former = [root / saved.FOLDER for root in former_roots()]
+        # The off switch must work even if this cannot be made. Saving then fails, and says so.
+        with suppress(OSError):
+            check_private(state_root())
+        store = saved.SavedFile(state_root() / saved.FOLDER, former)
+        # The time is an epoch above that of most coordinators whose state was lost.
         self._arbiter = Arbiter(store, time.time_ns() // 1000, self._used_s)
         self._gauges = ClusterGauges()
-        self._state_path: Path | None = None
+        self._state_path = logs / STATE_FILE
         self._summoned_s: dict[str, float] = {}
         # What is imported lives for good, and heartbeats make many objects but no cycles.
         gc.freeze()
@@ -99,7 +108,7 @@ class Coordinator:
         self._tick()
         self._publish()
         if verb == "restore":
-            answer["nodes"] = _on_every_node(restore_node, answer["force"])
+            answer["nodes"] = _on_every_node(_restore_here, answer["force"])
         return dict(answer)
 
     def _do_chores(self) -> None:
@@ -126,8 +135,6 @@ class Coordinator:
     def _take_census(self) -> None:
         nodes = actors.live_nodes()
         census = {n["NodeID"]: (n.get("Labels", {}), "GPU" in n["Resources"]) for n in nodes}
-        own = next(n for n in nodes if n["NodeID"] == ray.get_runtime_context().get_node_id())
-        self._state_path = Path(own["RayletSocketName"]).parents[1] / "logs" / STATE_FILE
         with self._lock:
             self._arbiter.take_census(census)
 
@@ -149,19 +156,17 @@ class Coordinator:
 
     def _publish(self) -> None:
         """Ray's dashboard serves the files in its log folder, and has no way to call an actor."""
-        if path := self._state_path:
-            with suppress(OSError):
-                draft = path.with_suffix(f".{threading.get_ident()}")
-                draft.write_bytes(msgspec.json.encode(self.state()))
-                draft.replace(path)
+        with suppress(OSError):
+            draft = self._state_path.with_suffix(f".{threading.get_ident()}")
+            draft.write_bytes(msgspec.json.encode(self.state()))
+            draft.replace(self._state_path)
 
     def _export(self) -> None:
         with self._lock:
             self._gauges.show(self._arbiter, time.monotonic())
 
     def _leave(self) -> None:
-        if self._state_path:
-            self._state_path.unlink(missing_ok=True)
+        self._state_path.unlink(missing_ok=True)
         actors.exit_for_good()
 
 
@@ -193,6 +198,21 @@ def replace_coordinator() -> Any:
 
 def examine_cluster() -> dict[str, Any]:
     return {"nodes": _on_every_node(examine_node)}
+
+
+def _restore_here(force: bool) -> dict[str, Any]:
+    """Also names the host's GPUs, by which a host that has come back to Ray is recognised."""
+    outcome = restore_node(force, whole_host=False)
+    listed = ParallelCalls().gather({"GPUs": Hardware().gpu_ids})["GPUs"]
+    boot = gpu_names.short_boot(boot_id())
+    names = [] if isinstance(listed, DeviceError) else listed
+    return outcome | {"gpus": [gpu_names.qualified(name, boot) for name in names]}
+
+
+def _log_folder() -> Path:
+    own = ray.get_runtime_context().get_node_id()
+    [node] = [node for node in actors.live_nodes() if node["NodeID"] == own]
+    return Path(node["RayletSocketName"]).parents[1] / "logs"
 
 
 def _on_every_node(function: Any, *arguments: Any) -> dict[str, Any]:

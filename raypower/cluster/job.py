@@ -1,5 +1,6 @@
 """The coordinator's record of one `fit()`, across its attempts."""
 
+import hashlib
 from collections import deque
 from collections.abc import MutableMapping
 from typing import Any
@@ -7,38 +8,41 @@ from typing import Any
 import numpy as np
 
 import raypower
+from raypower.cluster import change_log
 from raypower.cluster.attempt import Attempt
 from raypower.cluster.messages import (
     Announcement,
+    Changes,
     Crew,
-    Heartbeat,
     JobSpec,
     Orders,
     Outcome,
     Verdict,
 )
-from raypower.cluster.saved import Changes
+from raypower.cluster.saved import WarmStart
 from raypower.cluster.sites import Site
 from raypower.cluster.steering import Steering
 from raypower.config import Config, ConfigError
 from raypower.control.diagnosis import diagnose
 from raypower.control.ledger import Ledger, Seat
 from raypower.control.recent import Recent
+from raypower.control.tenant import TenantController
 from raypower.control.values import Floats, Sample
 from raypower.report.recorder import Recorder
 
-_DRIVER_SILENCE_S = 10.0
-_KEEPER_WAIT_S = 3.0
+DRIVER_SILENCE_S = 10.0
 _DECISIONS_KEPT = 20
 # The first format of the run record that has samples with no step.
 _FORMAT_WITH_SENSORS = 2
 _SAME_CAPS = {"gpu-realloc", "cpu-slosh"}
+# These have no bearing on where a job's caps settle.
+_INCIDENTAL_SETTINGS = {"name", "require_control", "warmup_steps", "prove", "proof_block_s"}
 
 
 class Job:
     """Takes control once every rank's device is held, or only observes and says why.
 
-    `learned` is shared with other jobs. Under an administrator's budgets, whoever has the tree
+    `warm_starts` are shared with other jobs. Under an administrator's budgets, whoever has the tree
     gives a new `steering` its shares.
     """
 
@@ -47,7 +51,7 @@ class Job:
         spec: JobSpec,
         changes: Changes,
         ledger: Ledger,
-        learned: MutableMapping[str, dict[str, float]],
+        warm_starts: MutableMapping[str, WarmStart],
         now_s: float,
     ) -> None:
         self.spec, self.changes = spec, changes
@@ -58,18 +62,14 @@ class Job:
         self.recorder = Recorder()
         self.driver = Announcement(job=spec)
         self.proof: dict[str, Any] | None = None
-        self._ledger, self._learned = ledger, learned
+        self._ledger = ledger
+        self._warm_starts = warm_starts
         self._past: deque[str] = deque(maxlen=64)
-        self._driver_heard_s = now_s
-        self._unknown: str | None = None
-        try:
-            self.config = Config(**spec.settings | changes.settings)
-        except ConfigError as error:
-            self.config = Config()
-            self._unknown = (
-                f"the coordinator runs raypower {raypower.__version__}, and cannot use the job's "
-                f"settings ({error}); run `raypower up --replace` with the job's release"
-            )
+        self.driver_heard_s = now_s
+        self.has_driver = False
+        # Why this release cannot use the job's settings, if it cannot.
+        self.unusable: str | None = None
+        self._configure()
 
     @property
     def is_frozen(self) -> bool:
@@ -78,13 +78,13 @@ class Job:
         return self.changes.paused and bool(attempt and (attempt.verdict or attempt.inherited))
 
     def hear_driver(self, announcement: Announcement, now_s: float) -> None:
-        self.driver, self._driver_heard_s = announcement, now_s
+        self.driver = announcement
+        self.driver_heard_s = now_s
+        self.has_driver = True
         if announcement.outcome:
             self.end_attempt(now_s)
 
-    def hear_crew(
-        self, site: Site, heartbeat: Heartbeat, crew: Crew, now_s: float
-    ) -> tuple[Orders, dict[Seat, float]]:
+    def hear_crew(self, site: Site, crew: Crew, now_s: float) -> tuple[Orders, dict[Seat, float]]:
         """Returns the crew's orders, and the caps wanted for it."""
         # A node that was cut off can tell of an attempt that this coordinator never knew.
         is_old = self.attempt and self.attempt.id != crew.attempt
@@ -92,7 +92,7 @@ class Job:
             return Orders(verdict=Verdict(controlled=False)), {}
         attempt = self._attempt_of(crew, now_s)
         samples = attempt.hear(site, crew, now_s)
-        self._judge(attempt, site, heartbeat, crew, now_s)
+        self._judge(attempt, site, crew, now_s)
         self.recorder.add_energy(attempt.meter.take_j())
         for sample in samples:
             self._follow(attempt, sample, now_s)
@@ -125,10 +125,17 @@ class Job:
         if self.steering and self.attempt and (caps_w := self.steering.settle()) is not None:
             self._note(reason, caps_w, now_s)
 
-    def change(self, changes: Changes, now_s: float) -> None:
+    def change(self, changes: Changes, cause: str, now_s: float) -> None:
         """The caller has checked and saved them."""
-        before, self.config = self.config, Config(**self.spec.settings | changes.settings)
-        bids, self.changes, steering = changes.turn != self.changes.turn, changes, self.steering
+        before = self.config
+        terms = self._terms()
+        bids = changes.turn != self.changes.turn
+        steering = self.steering
+        self.changes = changes
+        self._configure()
+        for term, value in self._terms().items():
+            if value != terms[term]:
+                change_log.note(f"{term} of {self._label}: {terms[term]} -> {value}", cause)
         if self.attempt and (bids or self.config.mode != before.mode):
             keeps = steering and {before.mode, self.config.mode} == _SAME_CAPS
             if self.config.mode == "observe" or bids:
@@ -146,8 +153,12 @@ class Job:
         if self.steering and self.steering.controller.has_shares:
             tuned_w = self.steering.controller.tuned_w.round().tolist()
             ids = (gpu.id for gpu in self.steering.gpus)
-            self._learned.pop(self._lesson, None)
-            self._learned[self._lesson] = dict(zip(ids, tuned_w, strict=True))
+            # Last, as the oldest are the first to be dropped.
+            self._warm_starts.pop(self._warm_start_key, None)
+            self._warm_starts[self._warm_start_key] = WarmStart(
+                caps_w=dict(zip(ids, tuned_w, strict=True)),
+                baseline_w=float(self.steering.controller.baseline_w.sum()),
+            )
         if self.steering and self.attempt:
             self.attempt.unspent_slowdown = self.steering.controller.unspent_slowdown
         self._let_go("the workers have exited", now_s)
@@ -156,7 +167,7 @@ class Job:
 
     def outcome(self, now_s: float) -> Outcome | None:
         """How it ended, if it has. A killed driver says nothing, so its silence must."""
-        if self.driver.outcome or now_s - self._driver_heard_s < _DRIVER_SILENCE_S:
+        if self.driver.outcome or now_s - self.driver_heard_s < DRIVER_SILENCE_S:
             return self.driver.outcome
         return None if self.attempt and self.attempt.is_live(now_s) else "stopped"
 
@@ -204,6 +215,11 @@ class Job:
             warnings.append("its steps have stopped, so its caps stay as they were last tuned")
         elif control.remedy and (attempt.is_uniform or attempt.lacks_steps()):
             warnings.append(f"its control is only {control.kind.value}, as {control.reason}")
+        if attempt.has_steps and (unread := attempt.meter.unread):
+            warnings.append(
+                f"{unread} of its GPUs give no power reading, so its energy counts them at the "
+                "others' mean"
+            )
         warnings += [device.error for device in attempt.devices.values() if device.error]
         for site in {rank.site.key: rank.site for rank in attempt.ranks.values()}.values():
             warnings += site.warnings
@@ -223,8 +239,32 @@ class Job:
             self.settle(decision.reason, now_s)
 
     @property
-    def _lesson(self) -> str:
-        return f"{self.spec.name} ({self.config.mode})"
+    def _warm_start_key(self) -> str:
+        settings = self.config.model_dump_json(exclude=_INCIDENTAL_SETTINGS)
+        return f"{self.spec.name} ({hashlib.sha256(settings.encode()).hexdigest()[:12]})"
+
+    @property
+    def _label(self) -> str:
+        return f"job {self.spec.name!r} ({self.spec.id})"
+
+    def _terms(self) -> dict[str, str]:
+        return {
+            "mode": self.config.mode,
+            "budget": f"{self.config.budget_w:g} W" if self.config.budget_w else "none",
+            "pause": "on" if self.changes.paused else "off",
+        }
+
+    def _configure(self) -> None:
+        """A job with settings that this release cannot use only observes."""
+        try:
+            self.config = Config(**self.spec.settings | self.changes.settings)
+            self.unusable = None
+        except ConfigError as error:
+            self.config = Config()
+            self.unusable = (
+                f"the coordinator runs raypower {raypower.__version__}, and cannot use the job's "
+                f"settings ({error}); run `raypower up --replace` with the job's release"
+            )
 
     def _attempt_of(self, crew: Crew, now_s: float) -> Attempt:
         if self.attempt is None or self.attempt.id != crew.attempt:
@@ -235,9 +275,7 @@ class Job:
             self.attempt = Attempt(crew, Recent(self.config.aggregate), now_s)
         return self.attempt
 
-    def _judge(
-        self, attempt: Attempt, site: Site, heartbeat: Heartbeat, crew: Crew, now_s: float
-    ) -> None:
+    def _judge(self, attempt: Attempt, site: Site, crew: Crew, now_s: float) -> None:
         turn, told = self.changes.turn, crew.verdict
         if attempt.ended:
             self.end_attempt(now_s)
@@ -246,7 +284,7 @@ class Job:
             return
         if told and told.turn == turn and not attempt.verdict:
             attempt.inherited |= told.controlled
-        problem = self._problem(attempt, site, heartbeat, crew, now_s)
+        problem = self._problem(attempt, site, crew)
         if problem or self.config.mode == "observe":
             self._give_up(attempt, problem, now_s)
             return
@@ -262,19 +300,19 @@ class Job:
         fits = fits and not (self.config.require_control and steering.under_floor())
         if attempt.inherited or fits:
             attempt.verdict = Verdict(controlled=True, turn=turn)
+            terms = ", ".join(f"{term} {value}" for term, value in self._terms().items())
+            change_log.note(f"{self._label} is under control, with {terms}", "its GPUs are held")
 
-    def _problem(
-        self, attempt: Attempt, site: Site, heartbeat: Heartbeat, crew: Crew, now_s: float
-    ) -> str | None:
-        if self._unknown or self.config.mode == "observe":
-            return self._unknown
+    def _problem(self, attempt: Attempt, site: Site, crew: Crew) -> str | None:
+        if self.unusable or self.config.mode == "observe":
+            return self.unusable
         if crew.verdict and crew.verdict.turn == self.changes.turn and crew.verdict.problem:
             return crew.verdict.problem
         # Once under control, a job rides out a keeper's absence with its caps as they are.
         # A new coordinator and a new agent know only from its steps that a job is under way.
         is_new = not (attempt.verdict or attempt.inherited or attempt.has_steps)
-        if heartbeat.keeper_error and is_new and now_s - attempt.began_s > _KEEPER_WAIT_S:
-            return heartbeat.keeper_error
+        if site.keeper_failure and is_new:
+            return site.keeper_failure
         if site.regime and self._ledger.regime is None:
             return (
                 f"{site.host} keeps caps for budgets that this coordinator has no record of; "
@@ -298,14 +336,17 @@ class Job:
         if (gpus := attempt.held_gpus(owner)) is None:
             self.steering = None
             return
-        learned = self._learned.get(self._lesson, {})
+        warm = self._warm_starts.get(self._warm_start_key)
+        learned_under_w = None
         if self.steering is None and attempt.inherited:
             start_w = attempt.held_w()
-        elif self.steering is None and learned.keys() == {gpu.id for gpu in gpus}:
-            start_w = np.array([learned[gpu.id] for gpu in gpus])
+        elif self.steering is None and warm and warm.caps_w.keys() == {gpu.id for gpu in gpus}:
+            start_w = np.array([warm.caps_w[gpu.id] for gpu in gpus])
+            learned_under_w = warm.baseline_w
         sites = {rank.site.key: rank.site for rank in attempt.ranks.values()}
         try:
-            self.steering = Steering(owner, self.config, gpus, sites, self._ledger, start_w)
+            controller = TenantController(self.config, gpus, start_w, learned_under_w)
+            self.steering = Steering(owner, self.config, gpus, sites, self._ledger, controller)
         except ConfigError as error:
             self._give_up(attempt, str(error), now_s)
             return
@@ -320,6 +361,8 @@ class Job:
 
     def _give_up(self, attempt: Attempt, problem: str | None, now_s: float) -> None:
         attempt.verdict = Verdict(controlled=False, problem=problem, turn=self.changes.turn)
+        if problem and not self.steering:
+            change_log.note(f"{self._label} only observes", problem)
         self._let_go(problem or "the mode is observe", now_s)
 
     def _let_go(self, why: str, now_s: float) -> None:
@@ -328,6 +371,7 @@ class Job:
             self.steering.close()
             self.steering = None
             to = "pass to the cluster" if self._ledger.regime else "go back as found"
+            change_log.note(f"{self._label} is no longer steered, and its caps {to}", why)
             self._note(f"the caps {to}: {why}", None, now_s)
 
     def _note(self, reason: str, caps_w: Floats | None, now_s: float) -> None:

@@ -35,6 +35,24 @@ class JobSpec(Struct, kw_only=True, frozen=True):
     started_s: float
 
 
+class Changes(Struct, kw_only=True, frozen=True):
+    """What was done to a running job. Each change has a higher `revision` than the last."""
+
+    settings: dict[str, Any] = {}
+    paused: bool = False
+    turn: int = 0
+    revision: int = 0
+
+    def followed_by(self, settings: dict[str, Any], paused: bool, bids: bool = False) -> "Changes":
+        """With `bids`, the job asks for control afresh."""
+        return Changes(
+            settings=self.settings | settings,
+            paused=paused,
+            turn=self.turn + bids,
+            revision=self.revision + 1,
+        )
+
+
 class Worker(Struct, kw_only=True, frozen=True):
     """One rank of one attempt. Ray Train begins a new attempt after a failure or a resize."""
 
@@ -105,7 +123,10 @@ class Crew(Struct, kw_only=True):
 
 
 class Heartbeat(Struct, kw_only=True):
-    """`report` is None if the keeper was not asked, or gave `keeper_error`."""
+    """`report` is None if the keeper was not asked, or gave `keeper_error`.
+
+    `is_inventory` says whether it was asked for every GPU. `boot` tells the host from any other.
+    """
 
     node: str
     host: str
@@ -114,6 +135,8 @@ class Heartbeat(Struct, kw_only=True):
     report: Report | None = None
     keeper_error: str | None = None
     cpu_use: float | None = None
+    is_inventory: bool | None = None
+    boot: str = ""
 
 
 class Orders(Struct, kw_only=True, frozen=True):
@@ -128,6 +151,7 @@ class Reply(Struct, kw_only=True):
     """`inventory` is None, or the number of simulated GPUs to install before all are listed.
 
     `adopt` has idle devices to hold for the cluster. `stay` keeps an agent with no workers.
+    `ask_keeper` has it ask even so, which starts a keeper that has died.
     """
 
     grant: Grant | None = None
@@ -135,12 +159,15 @@ class Reply(Struct, kw_only=True):
     inventory: int | None = None
     adopt: list[str] = []
     stay: bool = False
+    ask_keeper: bool = False
+    ended_regimes: list[str] = []
 
 
 class Announcement(Struct, kw_only=True):
     """A driver's word. `received` is the last line of the job's record that it has.
 
     `record_format` is the format that it writes. The first release's drivers do not send it.
+    `changes` are the last that it was told of, for a coordinator that has lost its own record.
     """
 
     job: JobSpec
@@ -149,12 +176,14 @@ class Announcement(Struct, kw_only=True):
     record: str | None = None
     summary: str | None = None
     record_format: int = 1
+    changes: Changes | None = None
 
 
 class Bulletin(Struct, kw_only=True):
     warnings: list[str] = []
     lines: list[bytes] = []
     last: tuple[int, int] = (0, 0)
+    changes: Changes | None = None
 
 
 def pack(message: Struct) -> bytes:

@@ -1,6 +1,8 @@
 """Prometheus gauges. Each agent exports its own GPUs', to keep the coordinator's work small."""
 
+import hashlib
 from collections.abc import Mapping
+from urllib.parse import quote
 
 from ray.util.metrics import Gauge
 
@@ -8,6 +10,19 @@ from raypower.cluster.arbiter import Arbiter
 from raypower.cluster.budget_view import cluster_budgets, job_budgets
 from raypower.devices.interface import is_simulated
 from raypower.keeper.messages import Report
+
+_LONGEST_LABEL = 255
+_DIGEST_LENGTH = 8
+_PRINTABLE_ASCII = "".join(map(chr, range(32, 127)))
+
+
+def as_label(text: str) -> str:
+    """One label that is not short, printable ASCII makes Ray drop all of the process's gauges."""
+    label = quote(text, safe=_PRINTABLE_ASCII, errors="backslashreplace")
+    if len(label) <= _LONGEST_LABEL:
+        return label
+    digest = hashlib.sha256(label.encode()).hexdigest()[:_DIGEST_LENGTH]
+    return label[: _LONGEST_LABEL - _DIGEST_LENGTH] + digest
 
 
 class _Gauges:
@@ -18,9 +33,10 @@ class _Gauges:
         ]
 
     def set(self, tags: tuple[str, ...], *values: float | None) -> None:
+        labels = dict(zip(self._tags, map(as_label, tags), strict=True))
         for gauge, value in zip(self._gauges, values, strict=True):
             if value is not None:
-                gauge.set(value, dict(zip(self._tags, tags, strict=True)))
+                gauge.set(value, labels)
 
 
 class DeviceGauges:
@@ -56,6 +72,7 @@ class ClusterGauges:
             "caps_watts": "The sum of the caps under it",
             "power_watts": "The draw under it",
             "shortfall_watts": "By how much the caps may exceed it",
+            "pending": "1 while it is not known to hold",
         }
         self._jobs = _Gauges("job", ("job_name", "simulated"), job)
         self._budgets = _Gauges("budget", ("level", "budget", "simulated"), budget)
@@ -67,16 +84,20 @@ class ClusterGauges:
         for job in arbiter.jobs():
             tags = (job.spec.name, str(job.config.devices == "simulated").lower())
             picture = job.attempt.recent.picture() if job.attempt else None
-            if job.outcome(now_s) or picture is None:
-                self._jobs.set(tags, float(not job.outcome(now_s)), None, None, -1, 0)
+            if job.outcome(now_s):
+                self._jobs.set(tags, 0, None, None, -1, 0)
+                continue
+            budgets += [(budget, *tags) for budget in job_budgets(job)[:1]]
+            if picture is None:
+                self._jobs.set(tags, 1, None, None, -1, len(job.warnings(now_s)))
                 continue
             stragglers = (job.diagnosis() or {}).get("stragglers")
             last = stragglers[0]["rank"] if stragglers else -1
             lead_s = float(picture.lead_s.max()) if picture.has_marks else None
             self._jobs.set(tags, 1, picture.step_s, lead_s, last, len(job.warnings(now_s)))
-            budgets += [(budget, *tags) for budget in job_budgets(job)[:1]]
         for budget, name, simulated in budgets:
             # A large cluster has too many nodes for a series each, but none that falls short.
-            if budget["level"] != "node" or budget["shortfall_w"] or len(budgets) < 256:
+            is_pending = budget["status"] == "pending"
+            if budget["level"] != "node" or is_pending or len(budgets) < 256:
                 values = (budget[key] for key in ("limit_w", "caps_w", "power_w", "shortfall_w"))
-                self._budgets.set((budget["level"], name, simulated), *values)
+                self._budgets.set((budget["level"], name, simulated), *values, is_pending)

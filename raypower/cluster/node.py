@@ -82,7 +82,9 @@ class Node:
         host: str,
         ask_keeper: Callable[[Request], Report],
         send: Callable[[Heartbeat], Reply],
+        boot: str = "",
     ) -> None:
+        self._boot = boot
         self._key, self._host, self._ask_keeper, self._send = key, host, ask_keeper, send
         self._lock = threading.Lock()
         self._tenants: dict[tuple[str, int], _Tenant] = {}
@@ -132,7 +134,10 @@ class Node:
             request = self._request(tenants)
         heartbeat = Heartbeat(node=self._key, host=self._host, number=int(now_s * 1e6))
         heartbeat.cpu_use = cpu_use
-        if request.read or request.inventory:
+        heartbeat.boot = self._boot
+        heartbeat.is_inventory = request.inventory
+        asks = bool(request.read or request.inventory or self.reply.ask_keeper)
+        if asks:
             try:
                 self.report = heartbeat.report = self._ask_keeper(request)
             except KeeperError as error:
@@ -148,7 +153,7 @@ class Node:
                 if not tenants[key].held(self.report):
                     del self._tenants[key], tenants[key]
                     self._done.append(key)
-            if self._request(tenants) != request:
+            if self._request(tenants) != request or (self.reply.ask_keeper and not asks):
                 self.urgent.set()
 
     def _request(self, tenants: dict[tuple[str, int], _Tenant]) -> Request:
@@ -162,6 +167,7 @@ class Node:
             borrower=next((t.owner for t in own if t.orders and t.orders.borrow and t.owner), None),
             read=[tenant.worker.device for tenant in own if tenant.worker.device],
             inventory=self.reply.inventory is not None,
+            ended_regimes=self.reply.ended_regimes,
         )
 
     def _crews(self, tenants: dict[tuple[str, int], _Tenant], now_s: float) -> list[Crew]:

@@ -7,6 +7,7 @@ cluster, unless it has to start a coordinator.
 import json
 import os
 import time
+from contextlib import suppress
 from typing import Any
 
 NAME = "coordinator"
@@ -39,9 +40,32 @@ def send(request: dict[str, Any]) -> dict[str, Any]:
         except ray.exceptions.RayError as error:
             cause = f"node {node[:8]} did not answer ({type(error).__name__}); run this on the node"
             answer["nodes"][node] = {"host": node[:8], "errors": [cause]}
+    if request.get("verb") == "restore" and "nodes" in answer:
+        _confirm(handle, request, answer)
     if request.get("end") and "error" not in answer:
         ray.kill(handle, no_restart=True)
     return answer
+
+
+def restored_hosts(nodes: dict[str, dict[str, Any]]) -> list[tuple[str, list[str]]]:
+    """Takes the GPUs out of each node's outcome, and returns those of the nodes restored."""
+    hosts = []
+    for node in nodes.values():
+        gpus = node.pop("gpus", [])
+        if not node["errors"] and all(device["done"] for device in node["devices"]):
+            hosts.append((node["host"], gpus))
+    return hosts
+
+
+def _confirm(handle: Any, request: dict[str, Any], answer: dict[str, Any]) -> None:
+    """Tell the coordinator which hosts are restored, so that it names only the others."""
+    import ray
+
+    arguments = {"hosts": restored_hosts(answer["nodes"]), "forget": bool(request.get("forget"))}
+    confirmation = request | {"verb": "restored", "arguments": arguments}
+    with suppress(ray.exceptions.RayError):
+        rest = ray.get(handle.command.remote(request=confirmation), timeout=_TIMEOUT_S)
+        answer["departed"] = rest.get("departed", answer["departed"])
 
 
 def _coordinator(request: dict[str, Any]) -> Any:

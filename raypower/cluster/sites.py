@@ -5,12 +5,16 @@ from dataclasses import dataclass, field
 
 from raypower.cluster.messages import Heartbeat
 from raypower.control.ledger import CLUSTER, Standing
-from raypower.keeper.messages import DeviceReport, loan_id
+from raypower.keeper.messages import ANOTHER_CLIENT, DeviceReport, Report, loan_id
 
 # A node that should beat and has not for this long cannot be counted on to move a cap.
 SILENCE_S = 8.0
+# A failure is taken as final once it has lasted this long. Workers wait 60 s for control.
+RETRY_S = 10.0
 
 UNKNOWN_DEVICE = DeviceReport()
+
+_REFUSALS_KEPT = 256
 
 
 @dataclass
@@ -24,36 +28,67 @@ class Site:
     # As its keeper names it.
     group: str | None = None
     warnings: list[str] = field(default_factory=list)
-    # Why a device was last refused to an owner.
+    # Why a device was refused to an owner, for good or for longer than `RETRY_S`.
     refused: dict[tuple[str, str], str] = field(default_factory=dict)
     refused_s: float = 0.0
+    # Why its keeper cannot be asked, once that has lasted `RETRY_S`.
+    keeper_failure: str | None = None
     cpu_use: float | None = None
-    # Whether its last report came after it was asked to list all its GPUs.
-    is_listed: bool = False
+    # The highest cap of each of its GPUs when it last listed them all, or None if that was unread.
+    inventory_w: dict[str, float | None] | None = None
     was_asked: bool = False
+    _claim_failing_s: dict[tuple[str, str], float] = field(default_factory=dict)
+    _keeper_failing_s: float = math.inf
 
     def hear(self, heartbeat: Heartbeat, now_s: float) -> None:
         self.host, self.number, self.cpu_use = heartbeat.host, heartbeat.number, heartbeat.cpu_use
         if heartbeat.keeper_error:
             self.warnings = [heartbeat.keeper_error]
+            self._keeper_failing_s = min(self._keeper_failing_s, now_s)
+            if now_s - self._keeper_failing_s >= RETRY_S:
+                self.keeper_failure = heartbeat.keeper_error
         elif report := heartbeat.report:
-            self.heard_s, self.regime, self.group = now_s, report.regime, report.group
-            self.warnings, self.is_listed = report.warnings, self.was_asked
-            returned = loan_id(self.key) in self.devices and loan_id(self.key) not in report.devices
-            self.devices = report.devices
-            if returned:
-                self.devices[loan_id(self.key)] = DeviceReport(cap_w=0.0, range_w=(0.0, 0.0))
-            if report.refused:
-                self.refused_s = now_s
-                self.refused = dict(list(self.refused.items())[-256:]) | dict(report.refused)
+            self._keeper_failing_s = math.inf
+            self.keeper_failure = None
+            self._hear_report(report, now_s)
+            # The first release's agents do not say whether they asked for every GPU.
+            is_whole = self.was_asked if heartbeat.is_inventory is None else heartbeat.is_inventory
+            if is_whole:
+                self.inventory_w = {
+                    name: device.range_w[1] if device.range_w else None
+                    for name, device in report.devices.items()
+                    if name != loan_id(self.key)
+                }
 
     def device(self, name: str | None) -> DeviceReport:
         return self.devices.get(name or "", UNKNOWN_DEVICE)
 
+    def forget_refusals(self) -> None:
+        self.refused = {seat: why for seat, why in self.refused.items() if seat[0] != CLUSTER}
+
+    def leave_regime(self) -> None:
+        """Its budgets have ended. Under the next ones, it must list its GPUs afresh."""
+        self.regime = None
+        self.inventory_w = None
+        self.was_asked = False
+
     @property
-    def has_lowered_caps(self) -> bool:
-        holds = (device.hold for device in self.devices.values() if device.hold)
-        return any(hold.high_w < hold.found_w and not hold.lost for hold in holds)
+    def is_listed(self) -> bool:
+        return self.inventory_w is not None
+
+    @property
+    def is_as_found(self) -> bool:
+        """Whether its keeper has lowered no cap."""
+        return all(
+            device.hold.lost or (device.cap_w or 0.0) >= device.hold.found_w
+            for name, device in self.devices.items()
+            if device.hold and name != loan_id(self.key)
+        )
+
+    @property
+    def holds_for_jobs(self) -> bool:
+        owners = (device.hold.owner for device in self.devices.values() if device.hold)
+        return any(owner not in (CLUSTER, ANOTHER_CLIENT) for owner in owners)
 
     def holds_for_cluster(self, name: str) -> bool:
         hold = self.device(name).hold
@@ -63,15 +98,45 @@ class Site:
         return [n for n, d in self.devices.items() if d.range_w and n != loan_id(self.key)]
 
     def standings(self, regime: str | None) -> dict[str, Standing]:
-        standings = {}
-        for name, device in self.devices.items():
-            if device.range_w is None:
-                continue
-            most_w, hold = max(device.range_w[1], device.cap_w or -math.inf), device.hold
-            if hold is None:
-                standings[name] = Standing(most_w if device.cap_w is None else device.cap_w, most_w)
-            elif hold.lost or (regime and regime == self.regime):
-                standings[name] = Standing(hold.high_w, most_w)
-            else:
-                standings[name] = Standing(hold.high_w, most_w, hold.found_w)
-        return standings
+        """A device of which nothing is known is left out. It keeps any count that it had."""
+        is_lasting = regime is not None and regime == self.regime
+        return {
+            name: _standing(device, is_lasting)
+            for name, device in self.devices.items()
+            if device.range_w or device.hold
+        }
+
+    def _hear_report(self, report: Report, now_s: float) -> None:
+        self.heard_s = now_s
+        self.regime = report.regime
+        self.group = report.group
+        self.warnings = report.warnings
+        loan = loan_id(self.key)
+        is_returned = loan in self.devices and loan not in report.devices
+        self.devices = report.devices
+        if is_returned:
+            self.devices[loan] = DeviceReport(cap_w=0.0, range_w=(0.0, 0.0))
+        self._claim_failing_s = {s: self._claim_failing_s.get(s, now_s) for s in report.retryable}
+        final = {
+            seat: why
+            for seat, why in report.refused
+            if now_s - self._claim_failing_s.get(seat, -math.inf) >= RETRY_S
+        }
+        if final:
+            self.refused_s = now_s
+            self.refused = dict(list(self.refused.items())[-_REFUSALS_KEPT:])
+            self.refused.update(final.items())
+
+
+def _standing(device: DeviceReport, is_lasting: bool) -> Standing:
+    """`is_lasting`: under the node's budgets, its keeper restores nothing by itself."""
+    hold = device.hold
+    known_w = [device.cap_w, device.range_w[1] if device.range_w else None]
+    known_w += [hold.found_w, hold.ceiling_w, hold.high_w] if hold else []
+    most_w = max(watts for watts in known_w if watts is not None)
+    if hold is None or hold.lost:
+        unheld_w = device.cap_w if hold is None else hold.high_w
+        return Standing(most_w if device.cap_w is None or unheld_w is None else unheld_w, most_w)
+    if is_lasting and not hold.foreign:
+        return Standing(hold.high_w, most_w)
+    return Standing(hold.high_w, most_w, hold.found_w)

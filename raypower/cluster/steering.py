@@ -37,10 +37,10 @@ class Steering:
         gpus: Sequence[Gpu],
         sites: Mapping[str, Site],
         ledger: Ledger,
-        start_w: Floats | None,
+        controller: TenantController,
     ) -> None:
         self.owner, self.config, self.gpus = owner, config, gpus
-        self.controller = TenantController(config, gpus, start_w)
+        self.controller = controller
         self.budgets: list[OwnBudget] = []
         self._ledger = ledger
         self._sites = {gpu.node: sites[gpu.node] for gpu in gpus}
@@ -83,15 +83,7 @@ class Steering:
 
     def tend(self, now_s: float) -> str | None:
         """Follow what the nodes report. Returns why the bounds changed, if they did."""
-        pinned_w = {}
-        for node, members in self.controller.bounds.nodes.items():
-            site = self._sites[node]
-            silent = now_s - site.heard_s > SILENCE_S
-            for index in members:
-                hold = site.device(self.gpus[index].id).hold
-                if hold and (silent or hold.lost):
-                    pinned_w[index] = self._ledger.counted_w(self.gpus[index].id, lasting=False)
-        if self.controller.pin(pinned_w):
+        if self.controller.pin(self._immovable_w(now_s)):
             return "the GPUs whose caps cannot be moved have changed"
         if (lending := {node for node in self._sites if self._loan(node)}) != self._lending:
             self._lending = lending
@@ -168,6 +160,26 @@ class Steering:
     def is_let_go(self) -> bool:
         """Whether a keeper has seen one of the workers exit."""
         return any(hold is None or hold.owner != self.owner for hold in self._current_holds())
+
+    def _immovable_w(self, now_s: float) -> dict[int, float]:
+        """Silence changes nothing, unless a cut is due that the silent GPUs cannot take."""
+        lost_w: dict[int, float] = {}
+        silent_w: dict[int, float] = {}
+        for node, members in self.controller.bounds.nodes.items():
+            site = self._sites[node]
+            is_silent = now_s - site.heard_s > SILENCE_S
+            for index in members:
+                name = self.gpus[index].id
+                hold = site.device(name).hold
+                if hold and (hold.lost or is_silent):
+                    stuck_w = lost_w if hold.lost else silent_w
+                    stuck_w[index] = self._ledger.counted_w(name, lasting=False)
+        if not silent_w:
+            return lost_w
+        were_pinned = not silent_w.keys().isdisjoint(self.controller.pinned_w)
+        if were_pinned or not self.controller.has_room_for(silent_w):
+            return lost_w | silent_w
+        return lost_w
 
     def _current_holds(self) -> Iterable[Hold | None]:
         return (self._sites[gpu.node].device(gpu.id).hold for gpu in self.gpus)

@@ -8,6 +8,7 @@ import raypower
 from raypower.cluster.arbiter import Arbiter
 from raypower.cluster.attempt import Attempt
 from raypower.cluster.budget_view import cluster_budgets, job_budgets
+from raypower.cluster.gpu_names import bare
 from raypower.cluster.job import Job
 from raypower.cluster.levels import strays
 from raypower.cluster.messages import SIMULATED
@@ -29,7 +30,7 @@ def describe(arbiter: Arbiter, now_s: float) -> Fields:
             "version": raypower.__version__,
             "lasting": tree is not None,
             "simulated": tree is not None and tree.config.devices == "simulated",
-            "warnings": _warnings(arbiter),
+            "warnings": _warnings(arbiter, now_s),
         },
         "budgets": cluster_budgets(arbiter),
         "jobs": [describe_job(job, now_s) for job in arbiter.jobs()],
@@ -86,7 +87,7 @@ def describe_gpus(attempt: Attempt) -> list[Fields]:
         sensors = device.telemetry
         gpu = {
             "rank": index,
-            "id": name,
+            "id": name and bare(name),
             "node": site.key.removesuffix(SIMULATED),
             "host": site.host,
             "cap_w": device.cap_w,
@@ -102,11 +103,17 @@ def describe_gpus(attempt: Attempt) -> list[Fields]:
     return gpus
 
 
-def _warnings(arbiter: Arbiter) -> list[str]:
+def _warnings(arbiter: Arbiter, now_s: float) -> list[str]:
     warnings = [arbiter.trouble] if arbiter.trouble else []
     tree = arbiter.administration
-    if tree and not arbiter.awaited and (names := strays(tree.config, tree.members)):
+    if tree and not arbiter.awaited() and (names := strays(tree.config, tree.members)):
         warnings.append(f"the cluster's config names {', '.join(names)}, which no node is or is in")
+    for node in arbiter.unwatched(now_s):
+        host = f" ({arbiter.sites[node].host})" if node in arbiter.sites else ""
+        warnings.append(
+            f"node {node[:8]}{host} does not answer, and may still have a job's caps; "
+            "if that lasts after the job has ended, run `raypower restore` there"
+        )
     for site in arbiter.sites.values():
         if site.regime and not arbiter.administration:
             warnings.append(

@@ -18,7 +18,7 @@ from raypower.control.values import Decision, Floats, Gpu, Sample
 
 _BOUND_KEYS = ("budget_w", "node_budget_w", "min_cap_w", "max_cap_w")
 # A baseline that moves by more than this share is another baseline.
-_SAME_BASELINE = 0.005
+SAME_BASELINE = 0.005
 
 
 class Controller:
@@ -109,7 +109,7 @@ class Controller:
         before_w, self._baseline.caps_w = self._baseline.caps_w, self._bounds.fit(self._found_w)
         shift = np.abs(self._baseline.caps_w - before_w).sum() / before_w.sum()
         # A slowdown against the old baseline says nothing of that against the new.
-        if config.mode == "gpu-red" and shift > _SAME_BASELINE:
+        if config.mode == "gpu-red" and shift > SAME_BASELINE:
             self._has_moved = False
         self._tuned_w = (
             self._bounds.fit(self._tuned_w) if self._has_moved else self._baseline.caps_w

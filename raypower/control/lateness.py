@@ -13,6 +13,8 @@ Flags = NDArray[np.bool_]
 # A GPU is held by its host if it starts this much later than the others: in ratio, which no
 # difference in clock explains, and as a share of the step.
 _HELD_RATIO, _HELD_SHARE = 1.5, 0.005
+# No time in seconds or reading of a sensor comes near this. Sums of larger ones could overflow.
+_ABSURD = 1e9
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +49,7 @@ class Reading:
 
 def read(sample: Sample, marks_s: Floats) -> Reading | None:
     """None if any GPU's marks or cap are missing or impossible."""
-    if marks_s.size == 0 or (marks_s < 0).any() or np.isinf(marks_s).any():
+    if marks_s.size == 0 or ((marks_s < 0) | (marks_s >= _ABSURD)).any():
         return None
     late = lateness_of(marks_s)
     if late is None:
@@ -63,7 +65,7 @@ def read_unmarked(sample: Sample) -> Reading | None:
 
 def _reading(sample: Sample, lateness: Floats, total_s: float, held: Flags) -> Reading | None:
     cap_w = _positive(sample.cap_w, len(lateness))
-    if np.isnan(cap_w).any() or not 0 < sample.step_s < math.inf:
+    if np.isnan(cap_w).any() or not 0 < sample.step_s < _ABSURD:
         return None
     return Reading(
         step=sample.step,
@@ -109,4 +111,4 @@ def _positive(values: ArrayLike | None, count: int) -> Floats:
     if values is None:
         return np.full(count, np.nan)
     numbers = np.asarray(values, dtype=float)
-    return np.where((numbers > 0) & (numbers < np.inf), numbers, np.nan)
+    return np.where((numbers > 0) & (numbers < _ABSURD), numbers, np.nan)

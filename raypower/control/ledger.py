@@ -83,15 +83,18 @@ class _Line:
             account.counted_w += self.counted_w[kind] - before_w[kind]
 
     def most_w(self) -> float:
-        """The highest cap that every budget has room for. Raises come in whole watts."""
-        return min(
-            (
-                self.counted_w[a.budget.lasting]
-                + max(0, math.floor(a.budget.limit_w - a.counted_w + _ROUNDING_W))
-                for a in self.accounts
-            ),
-            default=math.inf,
-        )
+        """The highest cap that every budget has room for. Raises come in whole watts.
+
+        A budget that falls short has room for nothing. Its count may be a mere precaution, above
+        caps that do fit, so even a raise that stays under the count could break it.
+        """
+        most_w = math.inf
+        for account in self.accounts:
+            room_w = math.floor(account.budget.limit_w - account.counted_w + _ROUNDING_W)
+            if room_w < 0:
+                return -math.inf
+            most_w = min(most_w, self.counted_w[account.budget.lasting] + room_w)
+        return most_w
 
 
 @dataclass
@@ -99,6 +102,7 @@ class _Node:
     first: GrantId
     latest: Grant
     heartbeat: int = -1
+    was_granted: bool = False
     fenced: bool = False
     standings: dict[str, Standing] = field(default_factory=dict)
     unacknowledged: list[Grant] = field(default_factory=list)
@@ -112,7 +116,8 @@ class Ledger:
     - a device counts at the highest of its node's report and every unacknowledged grant;
     - only a newer heartbeat lowers a count, never time;
     - a node's first grant changes nothing. Until the node acknowledges it, an earlier
-      coordinator's grant may still land, so its devices count at their highest caps.
+      coordinator's grant may still land, so its devices count at their highest caps;
+    - if a node has heard from a higher epoch, the ledger takes a higher one still.
     """
 
     def __init__(self, epoch: int, regime: str | None = None) -> None:
@@ -121,6 +126,17 @@ class Ledger:
         self._nodes: dict[str, _Node] = {}
         self._lines: dict[str, _Line] = {}
         self._accounts: dict[Hashable, _Account] = {}
+
+    @property
+    def epoch(self) -> int:
+        return self._last.epoch
+
+    def change_regime(self, regime: str | None) -> None:
+        """`restore` moves caps unseen, so for new budgets every device must be read again."""
+        self.regime = regime
+        for name, node in self._nodes.items():
+            node.standings = {d: s._replace(rest_w=s.most_w) for d, s in node.standings.items()}
+            self._recount(name)
 
     def open(self, key: Hashable, budget: Budget) -> None:
         """Start to keep a budget, or replace the one of this key."""
@@ -145,11 +161,17 @@ class Ledger:
 
     def forget(self, name: str) -> None:
         """The node is gone, and its watts are free."""
-        for device in self._node(name).standings:
-            del self._lines[device].by_node[name]
-            self._lines[device].recount()
-            self._drop_if_unused(device)
+        self.forget_devices(name, list(self._node(name).standings))
         del self._nodes[name]
+
+    def forget_devices(self, name: str, devices: Collection[str]) -> None:
+        """The node can no longer move these devices, and its word on them no longer counts."""
+        standings = self._node(name).standings
+        for device in devices:
+            if standings.pop(device, None):
+                del self._lines[device].by_node[name]
+                self._lines[device].recount()
+                self._drop_if_unused(device)
 
     def hear(
         self, name: str, heartbeat: int, acknowledged: GrantId | None, now: Mapping[str, Standing]
@@ -161,9 +183,13 @@ class Ledger:
         node = self._node(name)
         if heartbeat <= node.heartbeat:
             return False
+        if acknowledged is not None and _is_outranked(node, acknowledged):
+            self._last = max(self._last, GrantId(acknowledged.epoch + 1, 0))
+            node.first = self._next_id()
+            node.latest = Grant(node.first)
         node.heartbeat = heartbeat
         node.standings.update(now)
-        node.fenced = acknowledged is not None and node.first <= acknowledged <= self._last
+        node.fenced = acknowledged is not None and node.first <= acknowledged
         if acknowledged is not None and node.fenced:
             node.unacknowledged = [g for g in node.unacknowledged if g.id > acknowledged]
         self._recount(name)
@@ -175,6 +201,7 @@ class Ledger:
         A node that is not `governed` by the administrator's budgets is not told of them.
         """
         node = self._node(name)
+        node.was_granted = True
         if not node.fenced:
             return node.latest
         caps_w = []
@@ -183,7 +210,7 @@ class Ledger:
                 continue
             line = self._lines[seat.device]
             high_w, rest_w = line.by_node[name]
-            cap_w = wish_w if wish_w <= high_w else min(wish_w, line.most_w())
+            cap_w = wish_w if wish_w <= high_w else max(high_w, min(wish_w, line.most_w()))
             if cap_w > high_w:
                 line.by_node[name] = (cap_w, rest_w)
                 line.recount()
@@ -195,13 +222,18 @@ class Ledger:
         return node.latest
 
     def latest(self, name: str) -> Grant:
-        """The grant that the node was last given."""
-        return self._node(name).latest
+        """The grant that the node was last given, to be sent again."""
+        node = self._node(name)
+        node.was_granted = True
+        return node.latest
 
     def is_settled(self, name: str) -> bool:
         """Whether the node has acknowledged all that it was granted."""
         node = self._node(name)
         return node.fenced and not node.unacknowledged
+
+    def was_told_regime(self, name: str) -> bool:
+        return self._node(name).latest.regime == self.regime
 
     def is_fenced(self, name: str) -> bool:
         """Whether no earlier coordinator's grant can land on the node any more."""
@@ -235,7 +267,8 @@ class Ledger:
         }
         for grant in node.unacknowledged:
             for seat, cap_w in grant.caps_w:
-                counts_w[seat.device] = max(counts_w[seat.device], cap_w)
+                if seat.device in counts_w:
+                    counts_w[seat.device] = max(counts_w[seat.device], cap_w)
         for device, count_w in counts_w.items():
             line = self._lines.get(device) or self._lines.setdefault(device, _Line())
             counted_w = (count_w, node.standings[device].rest_w)
@@ -246,3 +279,10 @@ class Ledger:
     def _drop_if_unused(self, device: str) -> None:
         if not (self._lines[device].accounts or self._lines[device].by_node):
             del self._lines[device]
+
+
+def _is_outranked(node: _Node, acknowledged: GrantId) -> bool:
+    """Whether an earlier coordinator had an epoch as high, as when the clock was set back."""
+    if not node.was_granted:
+        return acknowledged.epoch >= node.first.epoch
+    return acknowledged > node.latest.id

@@ -7,17 +7,27 @@ import numpy as np
 from raypower.config import Config
 from raypower.control.bounds import Bounds
 from raypower.control.common_cap import CommonCap
-from raypower.control.controller import Controller
+from raypower.control.controller import SAME_BASELINE, Controller
 from raypower.control.limits import Limit, Places
 from raypower.control.tree import Demand
 from raypower.control.values import Floats, Gpu
 
 
 class TenantController(Controller):
-    """With `start_w`, it goes on from an earlier controller's caps, once it has shares."""
+    """With `start_w`, it goes on from an earlier controller's caps, once it has shares.
 
-    def __init__(self, config: Config, gpus: Sequence[Gpu], start_w: Floats | None = None) -> None:
+    `learned_under_w` is the sum of that controller's baseline, if the job has restarted since.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        gpus: Sequence[Gpu],
+        start_w: Floats | None = None,
+        learned_under_w: float | None = None,
+    ) -> None:
         super().__init__(config, gpus)
+        self._learned_under_w = learned_under_w
         self._start_w = start_w
         self._own: tuple[object, Bounds] | None = None
         self.has_shares = self.is_resumed = False
@@ -47,6 +57,8 @@ class TenantController(Controller):
 
     def set_shares(self, shares: Sequence[Limit]) -> None:
         self._bind(self._config, self._outside._replace(shares=shares))
+        if not (self.has_shares or self._suits_baseline()):
+            self._start_w = None
         if self._start_w is not None and not self.has_shares:
             fitted_w = self._bounds.fit(self._start_w)
             if np.abs(fitted_w - self._baseline.caps_w).max() >= 1:
@@ -81,6 +93,24 @@ class TenantController(Controller):
             return False
         self._bind(self._config, self._outside._replace(pinned_w=pinned_w))
         return True
+
+    def _suits_baseline(self) -> bool:
+        """Caps learned with fewer watts would start it slow. For gpu-red, so would any others."""
+        if self._learned_under_w is None:
+            return True
+        change = float(self._baseline.caps_w.sum()) / self._learned_under_w - 1
+        return (abs(change) if self._config.mode == "gpu-red" else change) <= SAME_BASELINE
+
+    @property
+    def pinned_w(self) -> Mapping[int, float]:
+        return self._outside.pinned_w
+
+    def has_room_for(self, stuck_w: Mapping[int, float]) -> bool:
+        """Whether its caps fit every limit even if these GPUs stay as high as they are."""
+        caps_w = self.caps_w
+        for index, cap_w in stuck_w.items():
+            caps_w[index] = max(caps_w[index], cap_w)
+        return bool(np.allclose(self._bounds.limits.shed(caps_w, self._bounds.floor_w), caps_w))
 
     def _is_level(self) -> bool:
         level_w = np.clip(self._tuned_w.max(), self._bounds.floor_w, self._baseline.caps_w)

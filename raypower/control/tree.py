@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from raypower.control.limits import Limit, Limits, Places
+from raypower.control.limits import Layer, Limit, Limits, Places
 from raypower.control.values import Floats
 
 _HALVINGS = 16
@@ -103,24 +103,47 @@ def _raise_in_step(limits: Limits, caps_w: Floats, jobs: Sequence[Demand]) -> Fl
     wish_w = np.maximum(_spread(caps_w, jobs, (job.wish_w for job in jobs)), caps_w)
     shape_w = _spread(caps_w, jobs, (j.wish_w * j.most_w.sum() / j.wish_w.sum() for j in jobs))
     allowed_w = [np.maximum(layer.limit_w, layer.sums_w(caps_w)) + 1e-9 for layer in limits.layers]
-
-    def blocked(tried_w: Floats) -> Places:
-        over = np.zeros(len(tried_w), dtype=bool)
-        for layer, most_w in zip(limits.layers, allowed_w, strict=True):
-            over |= (layer.sums_w(tried_w) > most_w)[layer.group]
-        return np.flatnonzero(over & (tried_w > caps_w))
-
-    low = 0.0
-    while len(blocked(wish_w)):
-        high = float((wish_w[shape_w > 0] / shape_w[shape_w > 0]).max()) + 1e-9
-        for _ in range(_HALVINGS):
-            middle = (low + high) / 2
-            fits = not len(blocked(np.clip(middle * shape_w, caps_w, wish_w)))
-            low, high = (middle, high) if fits else (low, middle)
-        stopped = np.isin(owner, owner[blocked(np.clip(high * shape_w, caps_w, wish_w))])
-        caps_w = np.clip(low * shape_w, caps_w, wish_w)
-        wish_w = np.where(stopped, caps_w, wish_w)
+    caps_w = caps_w.copy()
+    while len(rising := np.flatnonzero(wish_w > caps_w)):
+        # A level is a share of `shape_w`. Each GPU rises between two of them.
+        first = caps_w[rising] / shape_w[rising]
+        last = wish_w[rising] / shape_w[rising]
+        job = owner[rising]
+        fulls = [
+            _full_at(layer, most_w, caps_w, wish_w, shape_w, float(last.max()))[layer.group[rising]]
+            for layer, most_w in zip(limits.layers, allowed_w, strict=True)
+        ]
+        blocks = [np.where(full < last, np.maximum(full, first), np.inf) for full in fulls]
+        stop = np.full(len(jobs) + 1, np.inf)
+        for block in blocks:
+            np.minimum.at(stop, job, block)
+        if np.isinf(stop).all():
+            break
+        # A limit fills later if one of its jobs stops sooner elsewhere, so those jobs wait a round.
+        is_final = np.zeros(len(stop), dtype=bool)
+        for layer, full, block in zip(limits.layers, fulls, blocks, strict=True):
+            group = layer.group[rising]
+            soonest = np.full(len(layer.limit_w), np.inf)
+            np.minimum.at(soonest, group, stop[job])
+            is_final[job[(block == stop[job]) & (block < np.inf) & (soonest[group] >= full)]] = True
+        done = rising[is_final[job]]
+        reached_w = np.clip(stop[owner[done]] * shape_w[done], caps_w[done], wish_w[done])
+        caps_w[done] = wish_w[done] = reached_w
     return wish_w
+
+
+def _full_at(
+    layer: Layer, most_w: Floats, caps_w: Floats, wish_w: Floats, shape_w: Floats, top: float
+) -> Floats:
+    """The level at which each of a layer's limits is full, or infinity if every wish fits."""
+    low = np.zeros(len(most_w))
+    high = np.full(len(most_w), top)
+    for _ in range(_HALVINGS):
+        middle = (low + high) / 2
+        fits = layer.sums_w(np.clip(middle[layer.group] * shape_w, caps_w, wish_w)) <= most_w
+        low = np.where(fits, middle, low)
+        high = np.where(fits, high, middle)
+    return np.where(layer.sums_w(wish_w) <= most_w, np.inf, low)
 
 
 def _shares(limits: Sequence[Limit], jobs: Sequence[Demand], caps_w: Floats) -> list[list[Limit]]:
@@ -133,8 +156,9 @@ def _shares(limits: Sequence[Limit], jobs: Sequence[Demand], caps_w: Floats) -> 
         members = np.asarray(gpus, dtype=np.intp)
         left_w = max(0.0, limit_w - float(caps_w[members].sum()))
         members = members[owner[members] >= 0]
-        for number in set(owner[members].tolist()):
-            own = members[owner[members] == number]
+        members = members[np.argsort(owner[members], kind="stable")]
+        numbers, starts = np.unique(owner[members], return_index=True)
+        for number, own in zip(numbers, np.split(members, starts[1:]), strict=False):
             share_w = float(caps_w[own].sum()) + left_w * len(own) / len(members)
             shares[number].append(Limit(place[own], share_w))
     return shares

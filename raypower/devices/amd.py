@@ -12,6 +12,7 @@ from raypower.devices.energy import EnergyCounter
 from raypower.devices.interface import (
     MOST_W,
     DeviceError,
+    Refusal,
     Telemetry,
     Throttle,
     if_readable,
@@ -71,14 +72,17 @@ class AmdSmi:
 
     def ids(self) -> list[str]:
         found: dict[str, list[Any]] = {}
-        for handle in self.call("amdsmi_get_processor_handles"):
-            with suppress(DeviceError):
+        unnamed = []
+        for index, handle in enumerate(self.call("amdsmi_get_processor_handles")):
+            try:
                 # Partitions of one GPU differ only in the function, after the dot.
                 address = self.call("amdsmi_get_gpu_device_bdf", handle).partition(".")[0]
                 name = gpu_id(*(int(part, 16) for part in address.split(":")))
                 found.setdefault(name, []).append(handle)
+            except DeviceError:
+                unnamed.append(f"{PREFIX}unnamed-{index}")
         self._handles = found
-        return list(found)
+        return [*found, *unnamed]
 
     def open(self, device_id: str) -> "AmdGpu":
         self.handles(device_id)
@@ -91,7 +95,9 @@ class AmdSmi:
             self._handles, self._started = {}, False
 
     def handles(self, device_id: str) -> list[Any]:
-        if device_id not in self._handles and device_id not in self.ids():
+        if device_id not in self._handles:
+            self.ids()
+        if device_id not in self._handles:
             raise DeviceError(f"cannot open {device_id}: no such GPU on this host")
         return self._handles[device_id]
 
@@ -139,14 +145,14 @@ class AmdGpu:
             handle = self._smi.handles(self._id)[0]
             self._smi.call("amdsmi_set_power_cap", handle, 0, round(cap_w * 1e6))
         except AmdSmiError as error:
-            cause = str(error)
+            failure = f"cannot cap {self._id} at {cap_w:g} W"
             # EPERM comes back as "not supported".
             if error.code in (_UNSUPPORTED, _NO_PERMISSION):
-                cause = (
-                    "no permission: a cap needs root and a writable /sys; "
+                raise Refusal(
+                    f"{failure}: no permission: a cap needs root and a writable /sys; "
                     "have an administrator run `raypower keeper` on the host"
-                )
-            raise DeviceError(f"cannot cap {self._id} at {cap_w:g} W: {cause}") from None
+                ) from None
+            raise DeviceError(f"{failure}: {error}") from None
 
     def enforced_w(self) -> float | None:
         """amdsmi does not tell of a BMC's limit."""

@@ -1,7 +1,14 @@
-"""Turns a hardware energy counter, which wraps, restarts and sticks, into one that only rises."""
+"""Hardware energy counters, which wrap, restart, stick, and on some parts run at a wrong rate."""
+
+# Over many readings a sound counter agrees with the power sensor to within this share.
+_AGREEMENT = 0.25
+# Each reading's weight in that comparison fades by this factor with every later one.
+_FADING = 0.98
 
 
 class EnergyCounter:
+    """Turns a raw counter into one that only rises."""
+
     def __init__(self, wraps_at_j: float | None = None) -> None:
         self._wraps_at_j = wraps_at_j
         self._raw_j: float | None = None
@@ -16,3 +23,29 @@ class EnergyCounter:
             self._lost_j += self._wraps_at_j or self._raw_j
         self._raw_j = raw_j
         return self._lost_j + raw_j
+
+
+class CounterCheck:
+    """Compares a counter with its device's power sensor. With no sensor, the counter is trusted."""
+
+    def __init__(self) -> None:
+        # (when, joules)
+        self._last: tuple[float, float] | None = None
+        self._counted_w = 0.0
+        self._sensed_w = 0.0
+
+    @property
+    def is_sound(self) -> bool:
+        return abs(self._counted_w - self._sensed_w) <= _AGREEMENT * self._sensed_w
+
+    def mean_w(self, energy_j: float | None, power_w: float | None, now_s: float) -> float | None:
+        """Take a reading of both. Returns the counter's mean draw since the last, if it has one."""
+        last = self._last
+        self._last = None if energy_j is None else (now_s, energy_j)
+        if last is None or energy_j is None or now_s <= last[0] or energy_j <= last[1]:
+            return None
+        mean_w = (energy_j - last[1]) / (now_s - last[0])
+        if power_w:
+            self._counted_w = _FADING * self._counted_w + mean_w
+            self._sensed_w = _FADING * self._sensed_w + power_w
+        return mean_w

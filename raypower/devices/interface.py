@@ -17,7 +17,11 @@ MOST_W = 10_000.0
 
 
 class DeviceError(Exception):
-    """A device is missing, or refused a read or a write."""
+    """A device is missing, or a read or a write of it failed."""
+
+
+class Refusal(DeviceError):
+    """A failure that trying again will not mend."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -66,7 +70,8 @@ class Host(Protocol):
 
     def open(self, device_id: str) -> Device: ...
 
-    def gpu_ids(self) -> list[str]: ...
+    def gpu_ids(self) -> list[str]:
+        """Every GPU. One that does not tell its id is listed under one that cannot be opened."""
 
     def rest(self) -> None:
         """Let go of the drivers, until a device is next used."""

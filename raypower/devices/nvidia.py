@@ -11,6 +11,7 @@ from raypower.devices.energy import EnergyCounter
 from raypower.devices.interface import (
     MOST_W,
     DeviceError,
+    Refusal,
     Telemetry,
     Throttle,
     if_readable,
@@ -64,10 +65,11 @@ class Nvml:
         return f"driver {self.call('nvmlSystemGetDriverVersion')}, nvidia-ml-py {binding}"
 
     def ids(self) -> list[str]:
-        """The GPUs that answer."""
-        indices = range(self.call("nvmlDeviceGetCount"))
-        uuids = (if_readable(functools.partial(self._uuid, index)) for index in indices)
-        return [uuid for uuid in uuids if uuid]
+        """A GPU that does not answer still draws power, so it is listed by its index."""
+        return [
+            if_readable(functools.partial(self._uuid, index)) or f"{PREFIX}unnamed-{index}"
+            for index in range(self.call("nvmlDeviceGetCount"))
+        ]
 
     def open(self, device_id: str) -> "NvidiaGpu":
         self.handle(device_id)
@@ -148,7 +150,8 @@ class NvidiaGpu:
             handle = self._nvml.handle(self._id)
             self._nvml.call("nvmlDeviceSetPowerManagementLimit", handle, round(cap_w * 1e3))
         except NvmlError as error:
-            raise DeviceError(f"cannot cap {self._id} at {cap_w:g} W: {error}") from None
+            kind = Refusal if error.code in (_NO_PERMISSION, _UNSUPPORTED) else DeviceError
+            raise kind(f"cannot cap {self._id} at {cap_w:g} W: {error}") from None
 
     def enforced_w(self) -> float | None:
         before_w = if_readable(self.cap_w)

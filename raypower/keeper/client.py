@@ -12,10 +12,8 @@ from pathlib import Path
 
 import msgspec
 
-from raypower.keeper import journal
-from raypower.keeper.folder import JOURNAL, SOCKET, host_folder, service_socket, state_root
+from raypower.keeper.folder import SOCKET, holding_folder, host_folder, service_socket
 from raypower.keeper.messages import MOST_BYTES, Report, Request
-from raypower.keeper.process import boot_id
 
 _TIMEOUT_S = 10.0
 _START_TIMEOUT_S = 30.0
@@ -73,18 +71,11 @@ class HostKeeper:
 
     def ask(self, request: Request) -> Report:
         service = self._holding or service_socket()
-        if service is None or _own_keeper_holds():
+        if service is None or holding_folder():
             return ask(host_folder(), request)
         report = exchange(service, request)
         self._holding = service if any(d.hold for d in report.devices.values()) else None
         return report
-
-
-def _own_keeper_holds() -> bool:
-    with suppress(OSError, msgspec.DecodeError, journal.JournalError):
-        held = journal.read(host_folder() / JOURNAL) if state_root().exists() else None
-        return bool(held and held.entries and held.boot == boot_id())
-    return False
 
 
 def _start(folder: Path) -> None:

@@ -1,24 +1,29 @@
 """The keeper's rules, apart from its process and its socket."""
 
+import functools
 import math
+import time
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
 
 from raypower.control.ledger import CLUSTER, Grant, Seat
 from raypower.devices import cpu
-from raypower.devices.interface import DeviceError, Host
-from raypower.keeper.holds import Holds
+from raypower.devices.interface import DeviceError, Host, Refusal
+from raypower.keeper.calls import Calls
+from raypower.keeper.claims import Claims, Failures
+from raypower.keeper.holds import Holds, Reading
 from raypower.keeper.journal import Entry, Session, Store
 from raypower.keeper.loan import Loan
-from raypower.keeper.messages import Claim, DeviceReport, Hold, Report, Request, loan_id
-from raypower.keeper.process import Peer, Process, is_inhabited
+from raypower.keeper.messages import ANOTHER_CLIENT, DeviceReport, Hold, Report, Request, loan_id
+from raypower.keeper.process import Peer, Process
 from raypower.keeper.rules import Rules
-from raypower.keeper.sensors import Sensors
+from raypower.keeper.sensors import Sensed, Sensors
 
 _REMEMBERED = 256
+# Stands in the report for a host's GPUs, when they could not be listed.
+_UNLISTED = "the list of GPUs"
 
 
 class Keeper:
@@ -38,10 +43,15 @@ class Keeper:
         host: Host,
         rules: Rules | None = None,
         is_alive: Callable[[Process], bool] = Process.is_alive,
+        new_calls: Callable[[], Calls] = Calls,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._host, self._rules, self._is_alive = host, rules or Rules(), is_alive
-        self.sensors = Sensors(host)
-        self._holds = Holds(store, host, self.sensors)
+        self._host = host
+        self._rules = rules or Rules()
+        self._is_alive = is_alive
+        self._calls = new_calls()
+        self.sensors = Sensors(host, clock, new_calls())
+        self._holds = Holds(store, host, self.sensors, self._calls)
         self._loan = Loan(self._holds, host, self.sensors)
         self._warnings = store.warnings
         narrowed = {
@@ -57,6 +67,11 @@ class Keeper:
     def holds_devices(self) -> bool:
         return bool(self._holds.entries)
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether it has no use for the drivers."""
+        return self.sensors.is_idle and self._calls.is_idle and not self.holds_devices
+
     def handle(self, request: Request, peer: Peer) -> Report:
         if request.restore:
             return self._restore(peer, request.force)
@@ -66,14 +81,13 @@ class Keeper:
                 self._accept(request.grant, session, loan_id(request.node))
             except OSError as error:
                 warnings.append(f"no cap moves, as the keeper's journal cannot be written: {error}")
+        self._end_regimes(request.ended_regimes, peer)
         held = self._holds.entries
         self._end([n for o, n in request.release if _is_seat(held.get(n), session, o)])
         self._settle_loan(session, request.borrower)
         self.watch()
-        refused = self._claim_all(request, peer, session)
-        names = [*request.read, *(self._host.gpu_ids() if request.inventory else ())]
-        names += [n for n, e in self._holds.entries.items() if e.session == session]
-        devices = {n: self._describe(n, session) for n in dict.fromkeys(names) if not cpu.is_cpu(n)}
+        failures = self._claim_all(request, peer, session)
+        devices = self._describe_all(request, session)
         if loan := self._loan.report(session):
             devices[loan_id(request.node)] = loan
         state = self._session(session)
@@ -82,7 +96,8 @@ class Keeper:
             regime=state.regime,
             group=self._rules.group,
             devices=devices,
-            refused=refused,
+            refused=[(seat, str(error)) for seat, error in failures.items()],
+            retryable=[seat for seat, error in failures.items() if not isinstance(error, Refusal)],
             warnings=warnings,
         )
 
@@ -93,9 +108,10 @@ class Keeper:
         running = {e.owner for e in self._holds.entries.values() if e.worker and not e.ended}
         self._end([name for name, e in self._loan.entries.items() if e.owner not in running])
         self._holds.write_all()
+        self._holds.mend_journal()
 
     def _session(self, session: str) -> Session:
-        return self._holds.journal.sessions.get(session) or Session()
+        return self._holds.journal.session(session)
 
     def _accept(self, grant: Grant, session: str, loan: str) -> None:
         journal, state = self._holds.journal, self._session(session)
@@ -137,60 +153,19 @@ class Keeper:
         kept = {*list(sessions)[-_REMEMBERED:], *(entry.session for entry in used)}
         return {key: state for key, state in sessions.items() if key in kept}
 
-    def _claim_all(self, request: Request, peer: Peer, session: str) -> list[tuple[Seat, str]]:
-        refused = []
-        for claim in request.claim:
-            entry = self._holds.entries.get(claim.seat.device)
-            if entry and not entry.ended and _is_seat(entry, session, claim.seat.owner):
-                continue
-            try:
-                self._claim(claim, peer, session, request.claim)
-            except (DeviceError, OSError) as error:
-                refused.append((claim.seat, str(error)))
+    def _claim_all(self, request: Request, peer: Peer, session: str) -> Failures:
+        parts = (self._holds, self._host, self._rules, self._calls, self.sensors)
+        failures = Claims(*parts, peer, session).make(request.claim)
         if owner := request.borrower:
             try:
                 if not self._rules.cpus:
-                    raise DeviceError("this host's keeper was started without --cpus")
+                    raise Refusal("this host's keeper was started without --cpus")
                 entries = self._holds.entries.values()
-                if any(e.worker and not e.ended and _is_seat(e, session, owner) for e in entries):
+                if any(e.worker and not e.ended and e.is_for(session, owner) for e in entries):
                     self._loan.claim(session, owner)
             except (DeviceError, OSError) as error:
-                refused.append((Seat(owner, loan_id(request.node)), str(error)))
-        return refused
-
-    def _claim(self, claim: Claim, peer: Peer, session: str, fellows: list[Claim]) -> None:
-        (owner, name), regime = claim.seat, self._session(session).regime
-        before = self._holds.entries.get(name)
-        if owner.partition("/")[0] in self._holds.journal.barred:
-            raise DeviceError("`raypower restore` has put this node back, and keeps it so")
-        if (owner == CLUSTER) != (claim.worker is None) or not (claim.worker or regime):
-            raise DeviceError(f"{name} can be held only for a worker or an administrator's budget")
-        if before:
-            _check_passes_on(name, before, self._session(before.session), peer, regime)
-        worker = claim.worker and peer.find(claim.worker)
-        if claim.worker and not worker:
-            raise DeviceError(
-                f"the worker on {name} has exited, or the keeper cannot see it; "
-                "a keeper in a container needs the host's PID namespace and CAP_SYS_PTRACE"
-            )
-        workers = [c.worker and peer.find(c.worker) for c in fellows if c.seat.owner == owner]
-        device = self._host.open(name)
-        is_new = before is None or before.lost
-        found_w = device.cap_w() if before is None or is_new else before.found
-        pids = [process.pid for process in workers if process]
-        terms: dict[str, Any] = {"session": session, "owner": owner}
-        terms |= self._rules.bounds_w(claim, device, found_w, pids)
-        if before and not is_new:
-            self._holds.commit({name: replace(before, worker=worker, **terms)})
-            return
-        self._holds.commit({name: Entry(worker=worker, found=found_w, target=found_w, **terms)})
-        self.sensors.note_cap(name, found_w)
-        try:
-            # Reads work for anyone. Only a write shows whether writes do.
-            device.set_cap_w(found_w)
-        except DeviceError:
-            self._holds.insist({name: None})
-            raise
+                failures[Seat(owner, loan_id(request.node))] = error
+        return failures
 
     def _settle_loan(self, session: str, borrower: str | None) -> None:
         """A job that no longer borrows gives the CPUs back, once its grants have returned them."""
@@ -202,7 +177,8 @@ class Keeper:
             ]
         )
 
-    def _end(self, names: Collection[str], *, for_good: bool = False) -> None:
+    def _end(self, names: Collection[str], *, for_good: bool = False, **fields: Any) -> None:
+        """`fields` are the journal's other changes, which go to disk in the same write."""
         changes = {}
         for name in names:
             entry = self._holds.entries[name]
@@ -215,8 +191,21 @@ class Keeper:
                 changes[name] = replace(entry, owner=CLUSTER, worker=None, **bounds)
             else:
                 changes[name] = replace(entry.aimed_at(entry.found), ended=True)
-        if changes:
-            self._holds.insist(changes)
+        if changes or fields:
+            self._holds.insist(changes, **fields)
+
+    def _end_regimes(self, regimes: Collection[str], peer: Peer) -> None:
+        """For a host that was out of reach when its budgets ended. Running jobs keep their GPUs."""
+        journal = self._holds.journal
+        freed = {
+            key: replace(state, regime=None)
+            for key, state in journal.sessions.items()
+            if state.regime in regimes and key.startswith(f"{peer.uid}/")
+        }
+        if freed:
+            idle = [n for n, e in journal.entries.items() if e.session in freed and not e.worker]
+            gpus = [name for name in idle if not cpu.is_cpu(name)]
+            self._end(gpus, for_good=True, sessions=journal.sessions | freed)
 
     def _restore(self, peer: Peer, force: bool) -> Report:
         journal = self._holds.journal
@@ -233,49 +222,77 @@ class Keeper:
                 f"{rise_w:.0f} W, and can exceed the budget by that much; add --force to do it"
             )
         jobs = {entry.owner.partition("/")[0] for entry in entries.values()} - {CLUSTER}
-        self._holds.insist(
-            {},
-            barred=tuple(dict.fromkeys((*journal.barred, *jobs, *regimes)))[-_REMEMBERED:],
-            sessions={
-                key: replace(state, regime=None) if key in own else state
-                for key, state in journal.sessions.items()
-            },
-        )
-        self._end(entries, for_good=True)
+        if entries or regimes:
+            self._end(
+                entries,
+                for_good=True,
+                barred=tuple(dict.fromkeys((*journal.barred, *jobs, *regimes)))[-_REMEMBERED:],
+                sessions={
+                    key: replace(state, regime=None) if key in own else state
+                    for key, state in journal.sessions.items()
+                },
+            )
         self._holds.write_all()
+        readings = self._holds.read([name for name in entries if name not in self._holds.entries])
+        restored = [self._outcome(name, e, readings.get(name)) for name, e in entries.items()]
+        if error := self._holds.unsaved:
+            risk = f"cannot be written ({error}), so the next keeper may move the caps again"
+            restored.append(("the journal", False, risk))
         return Report(
-            restored=[self._outcome(name, entry) for name, entry in entries.items()],
+            restored=restored,
+            others=[name for name in journal.entries if name not in entries],
             warnings=self._warnings,
         )
 
-    def _outcome(self, name: str, entry: Entry) -> tuple[str, bool, str]:
-        if name in self._holds.entries:
+    def _outcome(
+        self, name: str, entry: Entry, reading: Reading | DeviceError | None
+    ) -> tuple[str, bool, str]:
+        if reading is None:
             return name, False, self._holds.errors.get(name, "waits for its job's GPUs")
-        with suppress(DeviceError):
-            limit = self._holds.limit(name)
-            if abs((value := limit.read()) - entry.found) < 1:
-                return name, True, f"as found, at {value:g} {limit.unit}"
+        if isinstance(reading, DeviceError):
+            return name, False, f"let go, but not checked: {reading}"
+        if abs(reading.value - entry.found) < 1:
+            return name, True, f"as found, at {reading.value:g} {reading.unit}"
         return name, True, "left alone, as another writer has changed it"
 
-    def _describe(self, name: str, session: str) -> DeviceReport:
+    def _describe_all(self, request: Request, session: str) -> dict[str, DeviceReport]:
+        devices = {}
+        names = list(request.read)
+        if request.inventory:
+            listed = self._calls.gather({_UNLISTED: self._host.gpu_ids})[_UNLISTED]
+            if isinstance(listed, DeviceError):
+                devices[_UNLISTED] = DeviceReport(error=str(listed))
+            else:
+                names += listed
+        names += [name for name, entry in self._holds.entries.items() if entry.session == session]
+        known = {name: self.sensors.known(name) for name in names if not cpu.is_cpu(name)}
+        first_reads = self._calls.gather(
+            {name: functools.partial(self.sensors.of, name) for name in known if not known[name]}
+        )
+        for name, sensed in known.items():
+            devices[name] = self._describe(name, sensed or first_reads[name], session)
+        return devices
+
+    def _describe(self, name: str, sensed: Sensed | DeviceError, session: str) -> DeviceReport:
         report = DeviceReport(error=self._holds.errors.get(name))
-        try:
-            sensed = self.sensors.of(name)
-            report.cap_w, report.range_w = sensed.cap_w, sensed.range_w
+        if isinstance(sensed, DeviceError):
+            report.error = str(sensed)
+        else:
+            report.cap_w = sensed.cap_w
+            report.range_w = sensed.range_w
             report.telemetry = sensed.telemetry
-        except DeviceError as error:
-            report.error = str(error)
         if entry := self._holds.entries.get(name):
             self._holds.check(name, report.cap_w)
             ours_w = () if entry.lost and report.cap_w else (entry.target, *entry.earlier)
             report.hold = Hold(
-                owner=entry.owner if entry.session == session else "another client",
+                owner=entry.owner if entry.session == session else ANOTHER_CLIENT,
                 found_w=entry.found,
                 floor_w=entry.floor,
                 ceiling_w=entry.ceiling,
                 high_w=max((report.cap_w or 0.0, *ours_w)),
                 lost=entry.lost,
                 orphan=entry.owner == CLUSTER and entry.session != session,
+                foreign=self._session(entry.session).regime != self._session(session).regime,
             )
             if entry.lost:
                 report.error = f"another writer changed the cap of {name}, so raypower has let go"
@@ -283,7 +300,7 @@ class Keeper:
 
 
 def _is_seat(entry: Entry | None, session: str, owner: str) -> bool:
-    return entry is not None and (entry.session, entry.owner) == (session, owner)
+    return entry is not None and entry.is_for(session, owner)
 
 
 def _is_peers(peer: Peer, session: str) -> bool:
@@ -293,20 +310,3 @@ def _is_peers(peer: Peer, session: str) -> bool:
 def _may_restore(peer: Peer, entry: Entry) -> bool:
     inherited = entry.owner == CLUSTER and entry.session.startswith(f"{peer.uid}/")
     return peer.is_administrator or inherited or _is_peers(peer, entry.session)
-
-
-def _check_passes_on(
-    name: str, entry: Entry, holder: Session, peer: Peer, regime: str | None
-) -> None:
-    """Only a device with no job passes on: under the same budgets, or from a pod that is gone."""
-    if entry.ended:
-        raise DeviceError(f"{name} is not yet restored from its last job")
-    if entry.owner != CLUSTER:
-        raise DeviceError(f"{name} is shared with another job, for which it is held")
-    uid, namespace, _ = entry.session.split("/", 2)
-    is_heir = regime == holder.regime or namespace == peer.namespace or not is_inhabited(namespace)
-    if not (regime and uid == str(peer.uid) and is_heir):
-        raise DeviceError(
-            f"{name} is held under an administrator's budget; "
-            "run `raypower up CONFIG` on this cluster, or `raypower restore --force` on the node"
-        )

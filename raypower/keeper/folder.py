@@ -1,12 +1,18 @@
 """Where keepers have their journals, locks, logs and sockets."""
 
 import fcntl
+import hashlib
 import os
-import tempfile
+import pwd
+import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
+
+import msgspec
+
+from raypower.keeper import journal
 
 JOURNAL = "journal.json"
 LOCK = "keeper.lock"
@@ -19,11 +25,52 @@ SERVICE_FOLDER = Path("/var/lib/raypower")
 SERVICE_SOCKET = Path("/run/raypower") / SOCKET
 
 _SIMULATED = "sim-"
+KEEPER = "keeper"
+# A socket's path may have 107 bytes, and `/keeper/keeper.sock` takes 19 of them.
+_LONGEST_ROOT = 88
+
+
+def chosen_root() -> Path | None:
+    named = os.environ.get(STATE_DIR_VARIABLE)
+    return Path(named).absolute() if named else None
 
 
 def state_root() -> Path:
-    default = Path(tempfile.gettempdir(), f"raypower-{os.getuid()}")
-    return Path(os.environ.get(STATE_DIR_VARIABLE) or default).absolute()
+    """Cleaners empty the temporary folder, so that is only for a user with no home to write in.
+
+    The choice never rests on a trial write, which a full disk would fail.
+    """
+    return chosen_root() or _home_root() or temporary_roots()[0]
+
+
+def temporary_roots() -> list[Path]:
+    """Where the first release may have put its default folder. It took the first with room."""
+    places = [os.environ.get(name) for name in ("TMPDIR", "TEMP", "TMP")]
+    places += ["/tmp", "/var/tmp", "/usr/tmp"]
+    roots = (Path(place, f"raypower-{os.getuid()}").absolute() for place in places if place)
+    return list(dict.fromkeys(roots))
+
+
+def former_roots() -> list[Path]:
+    """Those of the `temporary_roots` that this user has state in, unless it chose a folder."""
+    if chosen_root():
+        return []
+    return [root for root in temporary_roots() if root != state_root() and _is_private(root)]
+
+
+def _home_root() -> Path | None:
+    homes = [os.environ.get("HOME", "")]
+    # `sudo` can leave another user's HOME in place.
+    with suppress(KeyError):
+        homes.append(pwd.getpwuid(os.getuid()).pw_dir)
+    # Hosts often share their homes.
+    host = hashlib.sha256(socket.gethostname().encode()).hexdigest()[:8]
+    for home in homes:
+        root = Path(home, ".local/state/raypower", f"host-{host}")
+        is_usable = root.is_absolute() and len(bytes(root)) <= _LONGEST_ROOT
+        if is_usable and os.access(home, os.W_OK) and Path(home).stat().st_uid == os.getuid():
+            return root
+    return None
 
 
 def service_socket() -> Path | None:
@@ -35,11 +82,36 @@ def service_socket() -> Path | None:
 
 def host_folder() -> Path:
     """Real devices belong to the host, so all its Ray nodes, present and past, share a keeper."""
-    return private("keeper")
+    if held := holding_folder():
+        return held
+    with suppress(OSError):
+        if (signpost := temporary_roots()[0] / KEEPER).is_symlink() and not signpost.exists():
+            signpost.unlink()
+    folder = private(state_root(), KEEPER)
+    _leave_signpost(folder)
+    return folder
+
+
+def holding_folder() -> Path | None:
+    """The folder of this user's keeper of real devices, if its journal has any."""
+    for root in (state_root(), *former_roots()):
+        folder = root / KEEPER
+        with suppress(OSError, msgspec.DecodeError, journal.JournalError):
+            if _is_private(root) and journal.holds_devices(folder / JOURNAL):
+                return check_private(folder.resolve() if folder.is_symlink() else folder)
+    return None
+
+
+def _leave_signpost(folder: Path) -> None:
+    """With this link, a job that ships the first release uses the same keeper, and not a second."""
+    if not chosen_root():
+        with suppress(OSError):
+            (check_private(temporary_roots()[0]) / KEEPER).symlink_to(folder)
 
 
 def simulated_folder(node_id: str) -> Path:
-    return private(_SIMULATED + node_id[:8])
+    """Simulated devices end with their Ray node, so a cleaner is welcome to them."""
+    return private(chosen_root() or temporary_roots()[0], _SIMULATED + node_id[:8])
 
 
 def is_simulated(folder: Path) -> bool:
@@ -49,29 +121,35 @@ def is_simulated(folder: Path) -> bool:
 def folders_under(root: Path) -> list[Path]:
     """Those of this user's keepers that have a journal, be it a damaged one."""
     folders = sorted({path.parent for path in root.glob("*/journal.*")})
-    return [check_private(check_private(root) / folder.name) for folder in folders]
+    return [private(root, folder.name) for folder in folders]
 
 
 def other_roots() -> list[Path]:
-    """The default state folders of other users, whose journals this one has no reason to trust."""
-    roots = Path(tempfile.gettempdir()).glob("raypower-[0-9]*")
+    """Other users' folders in the temporary folder, whose journals this one cannot trust."""
+    roots = temporary_roots()[0].parent.glob("raypower-[0-9]*")
     return sorted(root for root in roots if root.lstat().st_uid != os.getuid())
 
 
-def private(name: str) -> Path:
-    """A folder under the state root, created if it is missing, and closed to other users."""
-    check_private(state_root())
-    return check_private(state_root() / name)
+def private(root: Path, name: str) -> Path:
+    """A folder under a root, created if it is missing, and closed to other users."""
+    return check_private(check_private(root) / name)
 
 
 def check_private(path: Path) -> Path:
     path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if path.lstat().st_uid != os.getuid() or path.stat().st_mode & 0o022:
+    if not _is_private(path):
         raise PermissionError(
             f"{path} belongs to, or can be written by, another user; "
             f"set {STATE_DIR_VARIABLE} to a private folder"
         )
     return path
+
+
+def _is_private(path: Path) -> bool:
+    try:
+        return path.lstat().st_uid == os.getuid() and not path.stat().st_mode & 0o022
+    except OSError:
+        return False
 
 
 @contextmanager

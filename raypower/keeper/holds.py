@@ -1,13 +1,17 @@
 """The limits that a keeper holds: journal first, then the write, then the read-back."""
 
+import functools
 import logging
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from enum import IntEnum
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from raypower.devices import cpu
-from raypower.devices.interface import Cap, DeviceError, Host, Limit
+from raypower.devices.interface import Cap, DeviceError, Host, Limit, Unit
+from raypower.keeper.calls import Calls
 from raypower.keeper.journal import Entry, Store
 from raypower.keeper.sensors import Sensors
 
@@ -17,9 +21,28 @@ log = logging.getLogger(__name__)
 _ROUNDING = 1.0
 
 
+class Reading(NamedTuple):
+    value: float
+    unit: Unit
+    follows_write: bool = False
+
+
+class _Wave(IntEnum):
+    """Writes go out in this order, so that the node's total never passes through a higher value."""
+
+    CUTS = 0
+    GPU_RAISES = 1
+    CPU_RAISES = 2
+
+
 class Holds:
-    def __init__(self, store: Store, host: Host, sensors: Sensors) -> None:
-        self._store, self._host, self._sensors = store, host, sensors
+    def __init__(self, store: Store, host: Host, sensors: Sensors, calls: Calls) -> None:
+        self._store = store
+        self._host = host
+        self._sensors = sensors
+        self._calls = calls
+        # Why the disk has an older journal than this keeper, if it does.
+        self.unsaved: OSError | None = None
         self.journal = store.load()
         self.errors: dict[str, str] = {}
         # An earlier keeper may have died between journal and device.
@@ -42,19 +65,36 @@ class Holds:
         if value is not None and not _is_ours(value, self.entries[name]):
             self._unwritten.add(name)
 
-    def write_all(self) -> None:
-        """Cuts go first, so that the node's total never passes through a higher value."""
-        for name in sorted(self._unwritten, key=self._order):
-            entry = self.entries[name]
-            if not self._must_wait(name, entry):
-                try:
-                    self._write(name, entry)
-                except DeviceError as error:
-                    if self.errors.get(name) != str(error):
-                        log.error("%s; will retry", error)
-                    self.errors[name] = str(error)
+    def mend_journal(self) -> None:
+        """Write it again if a cleaner has removed it, or if it could not be written before."""
+        is_used = self.journal.entries or self.journal.sessions or self.journal.barred
+        if (is_used or self.unsaved) and not self._store.is_current:
+            self.insist({})
 
-    def limit(self, name: str) -> Limit:
+    def write_all(self) -> None:
+        for wave in _Wave if self._unwritten else ():
+            due = {
+                name: entry
+                for name in sorted(self._unwritten)
+                if _wave(name, entry := self.entries[name]) == wave
+                and not self._must_wait(name, entry)
+            }
+            writes = {
+                name: functools.partial(self._write, name, entry)
+                for name, entry in due.items()
+                if not entry.lost
+            }
+            readings = self._calls.gather(writes)
+            for name, entry in due.items():
+                self._settle(name, entry, readings.get(name))
+
+    def read(self, names: Collection[str]) -> dict[str, Reading | DeviceError]:
+        reads: dict[str, Callable[[], Reading]] = {
+            name: functools.partial(self._read, name) for name in names
+        }
+        return self._calls.gather(reads)
+
+    def _limit(self, name: str) -> Limit:
         return self._host.cpus.open(name) if cpu.is_cpu(name) else Cap(self._host.open(name))
 
     def _change(
@@ -64,10 +104,11 @@ class Holds:
         journal = replace(self.journal, entries=merged, **fields)
         try:
             self._store.save(journal)
+            self.unsaved = None
         except OSError as error:
             if not insist:
                 raise
-            log.error("cannot update the journal: %s", error)
+            self._go_on_unsaved(error, is_empty=not merged)
         self.journal = journal
         for name, entry in entries.items():
             if entry is None:
@@ -76,10 +117,15 @@ class Holds:
             elif entry.earlier or entry.ended:
                 self._unwritten.add(name)
 
-    def _order(self, name: str) -> tuple[bool, bool, str]:
-        entry = self.entries[name]
-        raises = entry.target > min(entry.earlier, default=entry.target)
-        return raises, raises and cpu.is_cpu(name), name
+    def _go_on_unsaved(self, error: OSError, is_empty: bool) -> None:
+        if not self.unsaved:
+            log.error("cannot update the journal: %s", error)
+        self.unsaved = error
+        # From the old journal, the next keeper would move the caps again.
+        if is_empty:
+            with suppress(OSError):
+                self._store.erase()
+                self.unsaved = None
 
     def _must_wait(self, name: str, entry: Entry) -> bool:
         """CPUs get their watts back only once no GPU of theirs may be above its cap as found."""
@@ -93,17 +139,38 @@ class Holds:
             )
         )
 
-    def _write(self, name: str, entry: Entry) -> None:
-        if not entry.lost:
-            limit = self.limit(name)
-            value = limit.read()
-            if not _is_ours(value, entry):
-                log.warning("another writer set %s to %g %s; letting go", name, value, limit.unit)
-                entry = replace(entry, lost=True)
-            elif not _is_near(value, entry.target):
-                limit.write(entry.target)
-                value = self._read_back(name, entry, limit)
+    def _read(self, name: str) -> Reading:
+        limit = self._limit(name)
+        return Reading(limit.read(), limit.unit)
+
+    def _write(self, name: str, entry: Entry) -> Reading:
+        """Runs on the device's own thread, so it changes nothing but the device."""
+        before = self._read(name)
+        if not _is_ours(before.value, entry) or _is_near(before.value, entry.target):
+            return before
+        self._limit(name).write(entry.target)
+        return self._read(name)._replace(follows_write=True)
+
+    def _settle(self, name: str, entry: Entry, reading: Reading | DeviceError | None) -> None:
+        if isinstance(reading, DeviceError):
+            self._fail(name, str(reading))
+            return
+        if reading:
+            value, unit, follows_write = reading
             self._sensors.note_cap(name, value)
+            if follows_write and not _is_near(value, entry.target):
+                if not _is_ours(value, entry):
+                    # The device made something else of the write. That is still ours to undo.
+                    self.insist({name: replace(entry, earlier=(*entry.earlier, value))})
+                self._fail(
+                    name, f"{name} reads {value:g} {unit} after a write of {entry.target:g} {unit}"
+                )
+                return
+            if follows_write:
+                log.info("%s is at %g %s%s", name, value, unit, ", as found" * entry.ended)
+            elif not _is_ours(value, entry):
+                log.warning("another writer set %s to %g %s; letting go", name, value, unit)
+                entry = replace(entry, lost=True)
         self._unwritten.discard(name)
         self.errors.pop(name, None)
         if entry.ended:
@@ -115,17 +182,16 @@ class Holds:
             entries = {**self.entries, name: replace(entry, earlier=())}
             self.journal = replace(self.journal, entries=entries)
 
-    def _read_back(self, name: str, entry: Entry, limit: Limit) -> float:
-        value = limit.read()
-        if _is_near(value, entry.target):
-            log.info("%s is at %g %s%s", name, value, limit.unit, ", as found" * entry.ended)
-            return value
-        if not _is_ours(value, entry):
-            # The device made something else of the write. That is still ours to undo.
-            self.insist({name: replace(entry, earlier=(*entry.earlier, value))})
-        raise DeviceError(
-            f"{name} reads {value:g} {limit.unit} after a write of {entry.target:g} {limit.unit}"
-        )
+    def _fail(self, name: str, cause: str) -> None:
+        if self.errors.get(name) != cause:
+            log.error("%s; will retry", cause)
+        self.errors[name] = cause
+
+
+def _wave(name: str, entry: Entry) -> _Wave:
+    if entry.target <= min(entry.earlier, default=entry.target):
+        return _Wave.CUTS
+    return _Wave.CPU_RAISES if cpu.is_cpu(name) else _Wave.GPU_RAISES
 
 
 def _is_near(value: float, target: float) -> bool:

@@ -8,8 +8,8 @@ import msgspec
 from msgspec import Struct
 
 from raypower.control.ledger import GrantId
-from raypower.durable import replace_file
-from raypower.keeper.process import Process
+from raypower.durable import DurableFile
+from raypower.keeper.process import Process, boot_id
 
 FORMAT = 1
 
@@ -39,6 +39,9 @@ class Entry(Struct, kw_only=True, frozen=True):
     ended: bool = False
     lost: bool = False
 
+    def is_for(self, session: str, owner: str) -> bool:
+        return (self.session, self.owner) == (session, owner)
+
     def aimed_at(self, target: float) -> "Entry":
         if target == self.target:
             return self
@@ -62,11 +65,21 @@ class Journal(Struct, kw_only=True, frozen=True):
     entries: dict[str, Entry] = {}
     barred: tuple[str, ...] = ()
 
+    def session(self, key: str) -> Session:
+        return self.sessions.get(key) or Session()
+
 
 class Store(Protocol):
     warnings: list[str]
 
+    @property
+    def is_current(self) -> bool:
+        """Whether it still has what it was last asked to save."""
+
     def load(self) -> Journal: ...
+
+    def erase(self) -> None:
+        """Needs no free space. Raises `OSError`."""
 
     def save(self, journal: Journal) -> None:
         """Whole or not at all. Raises `OSError`."""
@@ -74,25 +87,37 @@ class Store(Protocol):
 
 class JournalFile:
     def __init__(self, path: Path, boot: str) -> None:
-        self._path, self._boot = path, boot
+        self._file = DurableFile(path)
+        self._boot = boot
         self.warnings: list[str] = []
+
+    @property
+    def is_current(self) -> bool:
+        return self._file.is_as_written
 
     def load(self) -> Journal:
         """A journal that cannot be trusted leads to no write."""
         try:
-            journal = read(self._path)
+            journal = read(self._file.path)
         except msgspec.DecodeError as error:
-            kept = self._path.replace(self._path.with_suffix(f".damaged-{time.time_ns()}"))
             self.warnings.append(
-                f"the keeper's journal was damaged ({error}), and is kept as {kept}. Caps that it "
-                "listed stay as they are; `raypower doctor` says how to reset them"
+                f"the keeper's journal was damaged ({error}), and is kept as {self._set_aside()}. "
+                "Caps that it listed stay as they are; `raypower doctor` says how to reset them"
             )
             journal = None
         # A reboot resets every cap, and an administrator may have set others since.
         return journal if journal and journal.boot == self._boot else Journal(boot=self._boot)
 
     def save(self, journal: Journal) -> None:
-        replace_file(self._path, msgspec.json.format(msgspec.json.encode(journal)))
+        self._file.write(msgspec.json.format(msgspec.json.encode(journal)))
+
+    def erase(self) -> None:
+        self._file.erase()
+
+    def _set_aside(self) -> Path:
+        copies = [copy for copy in self._file.copies if copy.exists()]
+        kept = [copy.replace(copy.with_suffix(f".damaged-{time.time_ns()}")) for copy in copies]
+        return kept[0]
 
 
 def damaged_in(folder: Path) -> list[Path]:
@@ -105,17 +130,20 @@ class _Stamp(Struct):
 
 
 def read(path: Path) -> Journal | None:
-    """Raises `msgspec.DecodeError` if it is damaged."""
-    try:
-        content = path.read_bytes()
-    except FileNotFoundError:
-        return None
-    try:
+    """Raises `msgspec.DecodeError` if it is damaged, and its spare copy too."""
+
+    def decode(content: bytes) -> Journal:
         if (found := msgspec.json.decode(content, type=_Stamp).format) > FORMAT:
             raise JournalError(
                 f"{path} has format {found}, from a later release of raypower; "
                 "install that release, or a newer one"
             )
         return msgspec.json.decode(content, type=Journal)
-    except UnicodeDecodeError as error:
-        raise msgspec.DecodeError(str(error)) from None
+
+    return DurableFile(path).read(decode)
+
+
+def holds_devices(path: Path) -> bool:
+    """Whether it has entries that were made since the host booted. Raises as `read` does."""
+    journal = read(path)
+    return bool(journal and journal.entries and journal.boot == boot_id())

@@ -13,6 +13,8 @@ from raypower.keeper.process import Process
 
 VERSION = 1
 MOST_BYTES = 1 << 17
+# The owner that a report gives for a device that is held through another Ray node or client.
+ANOTHER_CLIENT = "another client"
 
 _Few = Meta(max_length=256)
 _Watts = Annotated[float, Meta(gt=0)]
@@ -34,6 +36,7 @@ class Request(Struct, kw_only=True):
     """Repeating one does no harm. Each Ray `node` has its own order of grants.
 
     `borrower` is the owner for whom the CPUs are claimed. `inventory` reads every GPU.
+    `ended_regimes` are administrators' budgets that are over: what is held for them is restored.
     """
 
     version: int = VERSION
@@ -46,6 +49,7 @@ class Request(Struct, kw_only=True):
     inventory: bool = False
     restore: bool = False
     force: bool = False
+    ended_regimes: Annotated[list[str], _Few] = []
 
 
 class Hold(Struct, kw_only=True, gc=False):
@@ -53,6 +57,7 @@ class Hold(Struct, kw_only=True, gc=False):
 
     Once another writer has changed it, it is `lost`, and is not written again. An `orphan`
     is held for the cluster through another Ray node, perhaps one that is gone.
+    A `foreign` one is held under other budgets than the asking node's, or under none.
     """
 
     owner: str
@@ -62,6 +67,7 @@ class Hold(Struct, kw_only=True, gc=False):
     high_w: float
     lost: bool = False
     orphan: bool = False
+    foreign: bool = False
 
 
 class DeviceReport(Struct, kw_only=True, gc=False):
@@ -75,7 +81,9 @@ class DeviceReport(Struct, kw_only=True, gc=False):
 class Report(Struct, kw_only=True):
     """Has every device that was asked about or is held, and why any claim was refused.
 
-    `error` is why the whole request was refused. `restored` has what `restore` did to each device.
+    `retryable` has the refused claims that may succeed later. `error` is why the whole request
+    was refused. `restored` has what `restore` did to each device, and `others` has the devices
+    that it left because they are another client's.
     """
 
     version: int = VERSION
@@ -85,8 +93,10 @@ class Report(Struct, kw_only=True):
     group: str | None = None
     devices: dict[str, DeviceReport] = {}
     refused: list[tuple[Seat, str]] = []
+    retryable: list[Seat] = []
     warnings: list[str] = []
     restored: list[tuple[str, bool, str]] = []
+    others: list[str] = []
 
 
 def loan_id(node: str) -> str:

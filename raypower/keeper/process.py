@@ -4,6 +4,7 @@ import os
 import socket
 import struct
 import sys
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -78,17 +79,20 @@ class Peer:
     def is_administrator(self) -> bool:
         return self.uid in (0, os.geteuid()) and self.namespace == _namespace("self")
 
-    def find(self, worker: Process) -> Process | None:
-        """This peer's worker as the keeper sees it. None if it has exited, or is not the peer's."""
-        if sys.platform != "linux":
-            return worker if worker.is_alive() else None
+    def find_all(self, workers: Collection[Process]) -> dict[Process, Process]:
+        """This peer's workers as the keeper sees them, less any that has exited or is another's."""
+        if sys.platform != "linux" or not workers:
+            return {worker: worker for worker in workers if worker.is_alive()}
         nearby = self.namespace == _namespace("self")
-        for pid in [worker.pid] if nearby else psutil.pids():
+        found = {}
+        for pid in {worker.pid for worker in workers} if nearby else psutil.pids():
             with suppress(OSError, KeyError):
-                found = Process.of(pid)
-                if found and found.started == worker.started and self._is_own(pid, worker.pid):
-                    return found
-        return None
+                process = Process.of(pid)
+                for worker in workers:
+                    is_coeval = process and process.started == worker.started
+                    if process and is_coeval and self._is_own(pid, worker.pid):
+                        found[worker] = process
+        return found
 
     def _is_own(self, pid: int, own_pid: int) -> bool:
         lines = Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from raypower.devices.interface import Device, DeviceError
+from raypower.devices.interface import Device, DeviceError, Refusal
 from raypower.keeper.journal import Entry
 from raypower.keeper.messages import Claim
 from raypower.keeper.process import sees_host_pids
@@ -31,21 +31,21 @@ class Rules:
         """The floors and ceilings of a journal entry. `workers` are the pids of the claim's job."""
         name = claim.seat.device
         if self.devices is not None and name not in self.devices:
-            raise DeviceError(f"{name} is not among the devices that this host's keeper may cap")
+            raise Refusal(f"{name} is not among the devices that this host's keeper may cap")
         if why := device.shared():
-            raise DeviceError(f"{name} cannot be capped alone: {why}")
+            raise Refusal(f"{name} cannot be capped alone: {why}")
         if claim.worker:
             _check_alone(name, set(device.users()), set(workers))
         lowest_w, highest_w = device.range_w()
         if highest_w - lowest_w < LEAST_RANGE_W:
-            raise DeviceError(f"{name} takes caps only from {lowest_w:g} to {highest_w:g} W")
+            raise Refusal(f"{name} takes caps only from {lowest_w:g} to {highest_w:g} W")
         allowed_w = self.max_cap_w or (highest_w if self.above_found else found_w)
         lowest_w = max(lowest_w, self.min_cap_w or 0.0)
         highest_w = min(highest_w, allowed_w, device.enforced_w() or highest_w)
         floor_w = max(lowest_w, claim.min_cap_w or 0.0)
         ceiling_w = min(highest_w, claim.max_cap_w or found_w)
         if floor_w > ceiling_w:
-            raise DeviceError(
+            raise Refusal(
                 f"the job's and the keeper's min_cap_w and max_cap_w leave {name} no cap: "
                 f"its floor would be {floor_w:g} W and its ceiling {ceiling_w:g} W"
             )

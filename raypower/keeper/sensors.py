@@ -1,17 +1,22 @@
 """Reads the sensors apart from the keeper's own work, so that they never delay a restore."""
 
+import functools
 import logging
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from raypower.devices.energy import CounterCheck
 from raypower.devices.interface import Device, Host, Telemetry, if_readable
+from raypower.keeper.calls import Calls
 
 log = logging.getLogger(__name__)
 
 PERIOD_S = 2.0
 _FORGET_S = 30.0
+# A reading that could not be renewed for this long no longer says what the device does.
+_OUTDATED_S = 15.0
 
 
 @dataclass
@@ -22,14 +27,19 @@ class Sensed:
     range_w: tuple[float, float] | None
     cap_w: float | None
     asked_s: float
+    sensed_s: float
     telemetry: Telemetry = field(default_factory=Telemetry)
-    sensed_s: float = 0.0
+    counter: CounterCheck = field(default_factory=CounterCheck)
     touches: int = 0
 
 
 class Sensors:
-    def __init__(self, host: Host, clock: Callable[[], float] = time.monotonic) -> None:
-        self._host, self._clock = host, clock
+    def __init__(
+        self, host: Host, clock: Callable[[], float] = time.monotonic, calls: Calls | None = None
+    ) -> None:
+        self._host = host
+        self._clock = clock
+        self._calls = calls or Calls()
         self._sensed: dict[str, Sensed] = {}
         self._lock = threading.Lock()
         self.cpu_draw_w: float | None = None
@@ -37,44 +47,68 @@ class Sensors:
 
     @property
     def is_idle(self) -> bool:
-        return not self._sensed
+        return not self._sensed and self._calls.is_idle
+
+    def known(self, name: str) -> Sensed | None:
+        """The device's readings, if they can be had without a call to it."""
+        with self._lock:
+            sensed = self._sensed.get(name)
+            if sensed is None or sensed.range_w is None:
+                return None
+            sensed.asked_s = self._clock()
+            return sensed
 
     def of(self, name: str) -> Sensed:
-        """Only the first call for a device waits for it. Raises `DeviceError` if there is none."""
-        sensed = self._sensed.get(name)
-        if sensed is None:
-            device = self._host.open(name)
-            sensed = Sensed(device, if_readable(device.range_w), if_readable(device.cap_w), 0.0)
-        sensed.asked_s = self._clock()
+        """Waits for a device that is not `known`. Raises `DeviceError` if there is none."""
+        if sensed := self.known(name):
+            return sensed
+        device = self._host.open(name)
+        range_w = if_readable(device.range_w)
+        cap_w = if_readable(device.cap_w)
+        now_s = self._clock()
         with self._lock:
-            self._sensed[name] = sensed
+            sensed = self._sensed.setdefault(name, Sensed(device, range_w, cap_w, now_s, now_s))
+            sensed.range_w = range_w
+            sensed.asked_s = now_s
         return sensed
 
     def note_cap(self, name: str, cap_w: float) -> None:
         with self._lock:
             if sensed := self._sensed.get(name):
-                sensed.cap_w, sensed.touches = cap_w, sensed.touches + 1
+                sensed.cap_w = cap_w
+                sensed.touches += 1
 
     def sweep(self) -> None:
-        for name, sensed in list(self._sensed.items()):
-            touches, before, before_s = sensed.touches, sensed.telemetry, sensed.sensed_s
-            cap_w = if_readable(sensed.device.cap_w)
-            now = if_readable(sensed.device.telemetry) or Telemetry()
-            sensed.sensed_s = self._clock()
-            # A counter misses nothing between two readings, as a power sensor does.
-            if now.energy_j and before.energy_j and sensed.sensed_s > before_s:
-                mean_w = (now.energy_j - before.energy_j) / (sensed.sensed_s - before_s)
-                if sensed.range_w and 0 < mean_w < 1.5 * sensed.range_w[1]:
-                    now = replace(now, power_w=round(mean_w, 1))
-            with self._lock:
-                sensed.telemetry = now
-                # A write in between may have outdated this reading.
-                if touches == sensed.touches:
-                    sensed.cap_w = cap_w
-                if sensed.sensed_s - sensed.asked_s > _FORGET_S:
+        devices = dict(self._sensed)
+        self._calls.gather({n: functools.partial(self._read, s) for n, s in devices.items()})
+        now_s = self._clock()
+        with self._lock:
+            for name, sensed in devices.items():
+                if now_s - sensed.asked_s > _FORGET_S:
                     del self._sensed[name]
+                elif now_s - sensed.sensed_s > _OUTDATED_S:
+                    sensed.cap_w = None
+                    sensed.telemetry = Telemetry()
         if self.meters_cpus:
             self.cpu_draw_w = self._host.cpus.draw_w()
+
+    def _read(self, sensed: Sensed) -> None:
+        touches = sensed.touches
+        cap_w = if_readable(sensed.device.cap_w)
+        now = if_readable(sensed.device.telemetry) or Telemetry()
+        now_s = self._clock()
+        # A counter misses nothing between two readings, as a power sensor does.
+        mean_w = sensed.counter.mean_w(now.energy_j, now.power_w, now_s)
+        if not sensed.counter.is_sound:
+            now = replace(now, energy_j=None)
+        elif mean_w and sensed.range_w and mean_w < 1.5 * sensed.range_w[1]:
+            now = replace(now, power_w=round(mean_w, 1))
+        with self._lock:
+            sensed.telemetry = now
+            sensed.sensed_s = now_s
+            # A write in between may have outdated this reading.
+            if touches == sensed.touches:
+                sensed.cap_w = cap_w
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="sensors", daemon=True).start()

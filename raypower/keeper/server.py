@@ -12,6 +12,7 @@ import msgspec
 from raypower.devices.interface import Host
 from raypower.keeper.core import Keeper
 from raypower.keeper.messages import MOST_BYTES, VERSION, Report, Request
+from raypower.keeper.presence import Presence
 from raypower.keeper.process import Peer
 
 log = logging.getLogger(__name__)
@@ -33,16 +34,16 @@ class _Caller:
 
 
 class Server:
-    """Answers root, the keeper's own user, and the members of `gid`."""
+    """Answers root, the keeper's own user, and the members of the socket's group."""
 
-    def __init__(
-        self, keeper: Keeper, host: Host, listener: socket.socket, gid: int | None = None
-    ) -> None:
-        self._keeper, self._host, self._listener, self._gid = keeper, host, listener, gid
+    def __init__(self, keeper: Keeper, host: Host, presence: Presence) -> None:
+        self._keeper = keeper
+        self._host = host
+        self._presence = presence
+        self._gid = presence.gid
         self._callers: dict[socket.socket, _Caller] = {}
         self._selector = selectors.DefaultSelector()
-        listener.setblocking(False)
-        self._selector.register(listener, selectors.EVENT_READ)
+        self._listen()
 
     def serve(self, idle_exit_s: float = float("inf")) -> None:
         self._keeper.sensors.start()
@@ -66,8 +67,18 @@ class Server:
         for connection, caller in list(self._callers.items()):
             if now_s - caller.since_s > _CLIENT_TIMEOUT_S:
                 self._drop(connection)
-        if self._keeper.sensors.is_idle and not self._keeper.holds_devices:
+        if self._keeper.is_idle:
             self._host.rest()
+        self._presence.mend()
+        if self._presence.listener is not self._listener:
+            self._selector.unregister(self._listener)
+            self._listener.close()
+            self._listen()
+
+    def _listen(self) -> None:
+        self._listener = self._presence.listener
+        self._listener.setblocking(False)
+        self._selector.register(self._listener, selectors.EVENT_READ)
 
     def _turn(self, ready: socket.socket) -> None:
         if ready is self._listener:

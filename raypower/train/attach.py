@@ -19,6 +19,8 @@ Trainer = TypeVar("Trainer", bound=TorchTrainer)
 
 # Stands in for the range of a real GPU, which only its node knows.
 _ANY_CAP_W = 1e9
+# The ways to write "false" that the settings take too.
+_OFF = ("", "0", "off", "f", "false", "n", "no")
 
 
 def attach(
@@ -30,7 +32,7 @@ def attach(
     `ConfigError` here. Nothing starts until `fit()`, and attaching again replaces the settings.
     With `RAYPOWER_DISABLE=1` in the environment, this does nothing.
     """
-    if os.environ.get("RAYPOWER_DISABLE", "").strip().lower() not in ("", "0", "false", "no"):
+    if os.environ.get("RAYPOWER_DISABLE", "").strip().lower() not in _OFF:
         return trainer
     if not isinstance(trainer, TorchTrainer):
         raise TypeError(f"attach() takes a Ray Train TorchTrainer, not a {type(trainer).__name__}")

@@ -82,6 +82,7 @@ class _Announcer(threading.Thread):
             with self._recording():
                 self._record.add(bulletin.lines, last=self._word.outcome is not None)
         self._word.received = bulletin.last
+        self._word.changes = bulletin.changes or self._word.changes
         for warning in bulletin.warnings:
             self._say(warning)
 

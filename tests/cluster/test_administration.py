@@ -224,9 +224,10 @@ def test_the_end_of_the_budgets_names_a_host_that_left_with_lowered_caps():
     rig.gone.remove(2)
     rig.beat(20)
     rig.restart_coordinator()
+    rig.beat()
     [host] = rig.do.restore(force=True)["departed"]
     assert host["host"] == "host3"
-    assert "(g6, g7)" in host["warnings"][0]
+    assert "(g6, g7)" in host["errors"][0]
 
 
 def test_up_takes_back_the_idle_gpus_that_a_driver_reload_reset():

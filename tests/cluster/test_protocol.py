@@ -141,7 +141,10 @@ def test_a_budget_under_the_devices_floors_is_refused_before_any_write(rig):
 
 def test_a_keeper_that_cannot_start_leaves_the_job_observing(rig):
     rig.hosts[1].ask = lambda _: Report(error="no room on the disk")
-    assert "no room on the disk" in rig.start(mode="gpu-red").verdict.problem
+    job = rig.start(mode="gpu-red")
+    assert job.verdict is None
+    rig.beat(12)
+    assert "no room on the disk" in job.verdict.problem
 
 
 def test_gpu_realloc_with_no_room_under_the_ceiling_gives_the_remedy(rig):

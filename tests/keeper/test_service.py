@@ -145,7 +145,8 @@ def test_restore_finds_another_state_folder_and_never_passes_for_a_wrong_one(nvi
     service.env.pop("RAYPOWER_KEEPER_SOCKET")
     assert service.cli("restore", "--state-dir", root).returncode == 0
     assert gpus.caps()[0] == 650_000
-    (service.folder / "journal.json").write_text("{")
+    for copy in ("journal.json", "journal.spare"):
+        (service.folder / copy).write_text("{")
     for _ in range(2):
         done = service.cli("restore", "--state-dir", root)
         assert (done.returncode, "is a damaged journal" in done.stderr) == (1, True)

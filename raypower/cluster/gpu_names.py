@@ -1,0 +1,47 @@
+"""Gives each GPU a name that no GPU of another host has.
+
+A UUID is one already. An AMD GPU goes by its PCI address, which like hosts have in common.
+"""
+
+from raypower.cluster.messages import Heartbeat, Reply
+from raypower.control.ledger import Seat
+from raypower.devices import amd
+
+_BOOT_DIGITS = 8
+
+
+def qualified(name: str, boot: str) -> str:
+    """The id of the host's boot is the same in all its pods, as the host's name is not."""
+    return f"{name}@{boot}" if name.startswith(amd.PREFIX) else name
+
+
+def bare(name: str) -> str:
+    """The name by which the GPU's own host knows it."""
+    return name.partition("@")[0] if name.startswith(amd.PREFIX) else name
+
+
+def aliases(name: str, host: str) -> set[str]:
+    """The names by which to recognise a GPU, also after its host has rebooted."""
+    return {name, qualified(bare(name), host)}
+
+
+def short_boot(boot_id: str) -> str:
+    return boot_id[:_BOOT_DIGITS]
+
+
+def qualify(heartbeat: Heartbeat) -> None:
+    boot = heartbeat.boot or heartbeat.host
+    for crew in heartbeat.crews:
+        for member in crew.members:
+            member.device = member.device and qualified(member.device, boot)
+    if report := heartbeat.report:
+        report.devices = {qualified(name, boot): d for name, d in report.devices.items()}
+        report.refused = [(Seat(o, qualified(n, boot)), why) for (o, n), why in report.refused]
+        report.retryable = [Seat(owner, qualified(n, boot)) for owner, n in report.retryable]
+
+
+def unqualify(reply: Reply) -> None:
+    reply.adopt = [bare(name) for name in reply.adopt]
+    if reply.grant and any(seat.device.startswith(amd.PREFIX) for seat, _ in reply.grant.caps_w):
+        caps_w = tuple((Seat(owner, bare(name)), w) for (owner, name), w in reply.grant.caps_w)
+        reply.grant = reply.grant._replace(caps_w=caps_w)
