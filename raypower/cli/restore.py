@@ -51,13 +51,20 @@ def restore(
     show_restored(answer, as_json)
 
 
+def is_restored(answer: dict[str, Any]) -> bool:
+    """A host that could not be reached, or a device that could not be checked, is a failure."""
+    nodes = (*answer["nodes"].values(), *answer.get("departed", ()))
+    devices = (device for node in nodes for device in node.get("devices", ()))
+    return not any(node.get("errors") for node in nodes) and all(d["done"] for d in devices)
+
+
 def show_restored(answer: dict[str, Any], as_json: bool) -> None:
     from raypower.devices.interface import is_simulated
 
     blank: dict[str, Any] = {"devices": [], "folders": [], "warnings": [], "errors": []}
     nodes = [blank | node for node in (*answer["nodes"].values(), *answer.get("departed", ()))]
     devices = [(node["host"], device) for node in nodes for device in node["devices"]]
-    ok = not any(node["errors"] for node in nodes) and all(d["done"] for _, d in devices)
+    ok = is_restored(answer)
     if as_json:
         echo_json({"restored": ok, "nodes": nodes})
     elif ok and not devices:

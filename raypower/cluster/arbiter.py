@@ -91,7 +91,8 @@ class Arbiter:
             reply.adopt = tree.to_adopt(site)
         site.was_asked = bool(governed)
         if heartbeat.report:
-            reply.grant = self.ledger.grant(node, wanted_w, bool(governed))
+            # Caps outlast their jobs only on a member, which `down` can name if it leaves.
+            reply.grant = self.ledger.grant(node, wanted_w, node in self.saved.members)
         elif heartbeat.keeper_error:
             reply.grant = self.ledger.latest(node)
         reply.ended_regimes = self._ended_regimes
@@ -265,7 +266,9 @@ class Arbiter:
         """Until every node and job has answered, the watts would be shared out wrongly."""
         steered = {job.steering.owner for job in self._jobs.values() if job.steering}
         holds = (d.hold for site in self.sites.values() for d in site.devices.values() if d.hold)
-        return all(hold.owner in steered or "#" not in hold.owner for hold in holds) and all(
+        if self.awaited() or any("#" in h.owner and h.owner not in steered for h in holds):
+            return False
+        return all(
             (site := self.sites.get(node))
             and site.is_listed
             and site.regime == self.ledger.regime

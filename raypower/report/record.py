@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 import raypower
 
@@ -61,6 +61,11 @@ class Point(_Line, tag="sample"):
     temp_c: Values
     lead_s: Values
 
+    def __post_init__(self) -> None:
+        series = (self.power_w, self.clock_mhz, self.temp_c, self.lead_s)
+        if not self.cap_w or any(values and len(values) != len(self.cap_w) for values in series):
+            raise ValueError("its lists are not all of one value for each GPU")
+
 
 class Change(_Line, tag="change"):
     step: int
@@ -76,6 +81,30 @@ class Use(Struct):
     power_w: float | None
 
 
+class _Straggler(Struct):
+    rank: Annotated[int, Meta(ge=0)]
+    cause: str
+    evidence: list[str]
+
+
+class _Diagnosis(Struct):
+    summary: str
+    stragglers: list[_Straggler]
+
+
+class _Interval(Struct):
+    change: Annotated[float, Meta(gt=-1)]
+    low: float
+    high: float
+
+
+class _Proof(Struct):
+    pairs: int
+    speed: _Interval | None
+    power: _Interval | None
+    energy: _Interval | None
+
+
 class Findings(_Line, tag="findings"):
     tuned: bool
     mode: str
@@ -87,6 +116,11 @@ class Findings(_Line, tag="findings"):
     proof: dict[str, Any] | None
     control: str | None = None
     control_reason: str | None = None
+
+    def __post_init__(self) -> None:
+        """They stay plain values, with any later release's fields, but must have what is read."""
+        msgspec.convert(self.diagnosis, _Diagnosis | None)
+        msgspec.convert(self.proof, _Proof | None)
 
 
 class End(_Line, tag="end"):

@@ -22,7 +22,8 @@ def summarise(record: Record, price_per_kwh: float | None = None) -> Fields:
     changes = _proven(last) or _before_and_after(record.points)
     used_j, tuned_j = _energy_j(record.points)
     energy = changes and changes["energy"]
-    saved_kwh = (tuned_j / (1 + energy["change"]) - tuned_j) / _J_PER_KWH if energy else None
+    share = 1 + energy["change"] if energy else None
+    saved_kwh = (tuned_j / share - tuned_j) / _J_PER_KWH if share else None
     summary = {
         "id": record.header.id,
         "name": record.header.name,
@@ -77,6 +78,8 @@ def _before_and_after(points: list[Point]) -> Fields | None:
     if not (before and after):
         return None
     time, power = _medians(after) / _medians(before)
+    if math.isnan(time):
+        return None
     ratios = {"speed": 1 / time, "power": power, "energy": time * power}
     changes = {k: {"change": float(r - 1)} if math.isfinite(r) else None for k, r in ratios.items()}
     return changes | {"pairs": 0, "proven": False}
@@ -84,7 +87,9 @@ def _before_and_after(points: list[Point]) -> Fields | None:
 
 def _medians(points: list[Point]) -> Any:
     rows = [(p.step_s, np.array(p.power_w or [None], dtype=float).sum()) for p in points]
-    return np.median(np.array(rows, dtype=float), axis=0)
+    medians = np.median(np.array(rows, dtype=float), axis=0)
+    # No step takes no time, and no GPU draws nothing.
+    return np.where(medians > 0, medians, np.nan)
 
 
 def _energy_j(points: list[Point]) -> tuple[float, float]:

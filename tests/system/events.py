@@ -1,0 +1,392 @@
+"""The faults and commands that befall the whole system, in a seeded random order."""
+
+import json
+import logging
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+from raypower import ConfigError
+from raypower.cli.restore import is_restored
+from raypower.cluster import view
+from tests.system.checks import Broken
+from tests.system.jobs import Job
+from tests.system.world import World
+
+MODES = ("observe", "gpu-red", "gpu-realloc", "cpu-slosh", "cpu-slosh")
+# The rounds between two events: often none, so that one falls into the middle of another.
+PAUSES = (0, 0, 1, 1, 2, 3, 5, 8, 20)
+SETTLING_ROUNDS = 45
+# Only a run's own code has a say in when its files are written, so they may as well be in memory.
+SCRATCH = "/dev/shm" if Path("/dev/shm").is_dir() else None
+
+
+class Tally(NamedTuple):
+    events: int
+    turns: int
+    writes: int
+    claims: int
+    restores: int
+
+
+def weight(share):
+    def mark(event):
+        event.weight = share
+        return event
+
+    return mark
+
+
+class Events:
+    """To add a kind of event, add a method with a `weight`."""
+
+    def __init__(self, world):
+        self.world = world
+        self.checks = world.checks
+        self.random = world.random
+        self.has_administrator = self.random.random() < 0.65
+        self.config = None
+
+    def strike(self):
+        kinds = [kind for kind in vars(Events).values() if hasattr(kind, "weight")]
+        [event] = self.random.choices(kinds, [kind.weight for kind in kinds])
+        host = self.random.choice(self.world.hosts)
+        job = self.random.choice(self.world.jobs) if self.world.jobs else None
+        logging.getLogger(__name__).debug(
+            "%s s: %s, %s, %s", self.world.now_s, event.__name__, host.name, job and job.spec.id
+        )
+        with suppress(ConfigError):
+            event(self, host, job)
+        self.checks.read_state()
+        self.world.run(self.random.choice(PAUSES))
+
+    def chance(self, share):
+        return self.random.random() < share
+
+    def share_of(self, gpus, least):
+        return int(sum(gpu.default_w for gpu in gpus) * self.random.uniform(least, 1))
+
+    # Jobs
+
+    @weight(6)
+    def start_job(self, host, job):
+        used = [gpu for other in self.world.jobs for gpu in other.gpus]
+        free = [gpu for gpu in self.world.gpus if gpu.host.key and gpu not in used]
+        if not free:
+            return
+        gpus = self.random.sample(free, self.random.randint(1, min(5, len(free))))
+        options = {
+            "budget_w": (0.7, self.share_of(gpus, 0.7)),
+            "node_budget_w": (0.2, self.random.randint(500, 1300)),
+            "max_cap_w": (0.25, 700),
+            "min_cap_w": (0.1, 240),
+            "priority": (0.5, 1),
+            "policy": (0.2, "lit-silicon"),
+            "prove": (0.2, True),
+            "from_a_later_release": (0.1, True),
+        }
+        settings = {"mode": self.random.choice(MODES), "warmup_steps": 0, "proof_block_s": 6}
+        settings |= {key: value for key, (share, value) in options.items() if self.chance(share)}
+        for gpu in gpus:
+            gpu.may_rise |= "max_cap_w" in settings
+        self.world.jobs.append(Job(self.world, self.random.choice("abc"), gpus, settings))
+
+    @weight(1.5)
+    def finish_job(self, host, job):
+        if job:
+            job.finish(self.random.randrange(3))
+
+    @weight(1.5)
+    def restart_workers(self, host, job):
+        if job:
+            job.kill_workers()
+            self.world.run(self.random.randrange(3))
+            if all(host.key for host in job.hosts):
+                job.begin()
+
+    @weight(0.5)
+    def kill_driver(self, host, job):
+        if job:
+            job.kill()
+
+    @weight(0.5)
+    def kill_driver_agents_and_keepers(self, host, job):
+        if job:
+            job.kill()
+            for own in job.hosts:
+                own.agent = own.keeper = None
+
+    @weight(0.3)
+    def break_probe(self, host, job):
+        if job and job.workers and job.step:
+            job.problem = "the probe failed"
+            if not (job.settings.get("budget_w") and job.settings["mode"] != "observe"):
+                self.checks.release_job(job)
+
+    @weight(1)
+    def change_cpu_use(self, host, job):
+        self.world.cpu_use = 0.1 if self.chance(0.7) else 0.9
+
+    # Commands
+
+    @weight(2)
+    def up(self, host, job):
+        if not self.has_administrator:
+            return
+        if self.config is None or self.chance(0.4):
+            self.config = {
+                "budget_w": self.share_of(self.world.gpus, 0.6),
+                "groups": {"r0": {"budget_w": self.share_of(self.world.gpus[:4], 0.6)}},
+                "every_node": {"budget_w": 1200} if self.chance(0.3) else {},
+                "cap_others_on": self.random.choice(["all", "all", ["r1"]]),
+                "forget_after_s": self.random.choice([5, 60]),
+            }
+        if replaces := self.chance(0.2):
+            self.world.restart_coordinator()
+        was_up = self.world.arbiter.administration
+        self.world.commands.up(self.config, keep=replaces)
+        if not was_up:
+            self.checks.release_levels()
+        self.checks.follow_limits()
+
+    @weight(2)
+    def set_cluster_budget(self, host, job):
+        self.world.commands.budget("cluster", self.share_of(self.world.gpus, 0.55))
+        self.checks.follow_limits()
+
+    @weight(2)
+    def set_job_budget(self, host, job):
+        if job:
+            limit_w = None if self.chance(0.1) else self.share_of(job.gpus, 0.6)
+            self.world.commands.budget(f"job:{job.spec.id}", limit_w)
+            self.checks.note_job_budget(job, limit_w)
+
+    @weight(2)
+    def set_mode(self, host, job):
+        if job:
+            mode = self.random.choice(MODES)
+            self.world.commands.mode(job.spec.id, mode)
+            if mode == "observe":
+                self.checks.release_job(job)
+
+    @weight(1.5)
+    def pause_or_resume(self, host, job):
+        if job:
+            commands = self.world.commands
+            (commands.pause if self.chance(0.4) else commands.resume)(job.spec.id)
+
+    @weight(1)
+    def restore_cluster(self, host, job):
+        """With the coordinator's end, this is `down`."""
+        force, forget = self.chance(0.8), self.chance(0.1)
+        try:
+            succeeded = self.world.restore_cluster(force, forget)
+        except ConfigError as error:
+            if force:
+                raise Broken(f"the off switch was refused: {error}") from None
+            return
+        if forget or self.world.is_head_full:
+            self.checks.forgotten.update(self.world.hosts)
+        if succeeded:
+            self.checks.after_restore(self.checks.reachable())
+        if self.chance(0.4):
+            self.world.restart_coordinator()
+        if self.chance(0.5):
+            self.world.run(self.random.choice(PAUSES))
+            self.up(host, job)
+
+    @weight(0.5)
+    def restore_host(self, host, job):
+        self.checks.note_unseen_change(host)
+        for other in self.world.jobs:
+            if host in other.hosts:
+                self.checks.note_barred(other)
+        if is_restored({"nodes": {"this": host.restore(force=self.chance(0.8))}}):
+            self.checks.after_restore([host])
+
+    # Processes and the network
+
+    @weight(2.5)
+    def kill_coordinator(self, host, job):
+        self.world.restart_coordinator()
+
+    @weight(1)
+    def kill_agent(self, host, job):
+        host.agent = None
+
+    @weight(1)
+    def kill_keeper(self, host, job):
+        host.keeper = None
+
+    @weight(2)
+    def freeze_or_thaw_agents(self, host, job):
+        for each in self.world.hosts:
+            each.is_frozen = self.chance(0.15)
+
+    @weight(1)
+    def change_network(self, host, job):
+        self.world.loss_rate = self.random.choice([0, 0, 0.3])
+
+    @weight(0.5)
+    def change_crashing(self, host, job):
+        """A keeper may then die before or after any write, to a device or to its journal."""
+        self.world.crash_rate = self.random.choice([0, 0, 0.05])
+
+    @weight(0.5)
+    def step_wall_clock(self, host, job):
+        self.world.wall_offset_s = self.random.choice([-3600, 0, 3600])
+
+    # Hosts
+
+    @weight(2)
+    def leave_or_reboot(self, host, job):
+        if host.key:
+            self.world.leave(host, unnoticed_s=self.random.choice([0, 0, 10]))
+        if self.chance(0.3):
+            host.boot()
+        if self.chance(0.6):
+            self.world.run(self.random.randrange(4))
+            self.world.join(host)
+
+    @weight(2)
+    def rejoin(self, host, job):
+        for each in self.world.hosts:
+            if not each.key:
+                self.world.join(each)
+                return
+
+    # Devices
+
+    @weight(2.5)
+    def fail_once(self, host, job):
+        gpu = self.random.choice(list(host.gpus.values()))
+        gpu.hiccups.add(self.random.choice(["range", "range", "cap", "write", "name"]))
+        host.list_fails = self.chance(0.15)
+
+    @weight(1.5)
+    def break_or_mend(self, host, job):
+        self.mend_devices()
+        gpu = self.random.choice(list(host.gpus.values()))
+        gpu.is_broken = self.chance(0.2)
+        gpu.is_hung = self.chance(0.2)
+
+    @weight(0.3)
+    def set_cap_behind_its_back(self, host, job):
+        gpu = self.random.choice(list(host.gpus.values()))
+        self.checks.note_unseen_change(host)
+        gpu.watts = gpu.highest_w - self.random.choice([0.5, 60.5])
+        gpu.found_w.add(gpu.watts)
+        if host.keeper:
+            host.keeper.sensors.note_cap(gpu.name, gpu.watts)
+
+    # Disks
+
+    @weight(1.5)
+    def fill_or_free_disks(self, host, job):
+        for each in self.world.hosts:
+            each.fill_disk(each is host and self.chance(0.3))
+        self.world.is_head_full = self.world.store.is_full = self.chance(0.2)
+
+    @weight(1)
+    def damage_journal(self, host, job):
+        """One copy, at any time. Both, while the keeper runs and can write them again."""
+        if not (host.store and host.store.is_current):
+            return
+        both = host.keeper and not (host.is_full or self.world.crash_rate) and self.chance(0.4)
+        self.damage(host.folder / "journal.json", both)
+        if both:
+            host.watch()
+
+    @weight(0.8)
+    def damage_saved_state(self, host, job):
+        if self.world.store.is_current:
+            self.damage(self.world.folder / "head/coordinator.json", both=False)
+            self.world.restart_coordinator()
+
+    @weight(0.3)
+    def lose_head(self, host, job):
+        changes = {job.spec.id: job.changes for job in self.world.arbiter.jobs()}
+        unheard = [j for j in self.world.jobs if j.word.changes != changes.get(j.spec.id)]
+        self.checks.note_lost_state(unheard)
+        shutil.rmtree(self.world.folder / "head", ignore_errors=True)
+        self.world.restart_coordinator()
+
+    def damage(self, path, both):
+        for copy in self.random.sample([path, path.with_suffix(".spare")], 2 if both else 1):
+            if self.chance(0.5):
+                copy.unlink()
+            else:
+                copy.write_bytes(copy.read_bytes()[: self.random.randrange(30)])
+
+    def mend_devices(self):
+        for host in self.world.hosts:
+            host.wake()
+        for gpu in self.world.gpus:
+            gpu.is_broken = False
+
+    # The end
+
+    def heal(self):
+        world = self.world
+        world.loss_rate = world.crash_rate = 0
+        world.is_head_full = world.store.is_full = False
+        self.mend_devices()
+        for host in world.hosts:
+            host.is_frozen = False
+            host.fill_disk(False)
+            if not host.key:
+                world.join(host)
+        world.run(SETTLING_ROUNDS)
+        state = view.describe(world.arbiter, world.now_s)
+        json.dumps(state, allow_nan=False)
+        running = {job.spec.id for job in world.jobs if job.workers}
+        for job in state["jobs"] if not world.arbiter.administration else ():
+            if job["id"] in running and job["phase"] in ("starting", "between-attempts", "stopped"):
+                raise Broken(f"with every fault over, a job is still {job['phase']}")
+
+    def wind_down(self):
+        """With no command, the jobs' caps come back. Budgets then hold, and `down` ends them."""
+        world = self.world
+        for job in list(world.jobs):
+            job.finish(1)
+        world.run(SETTLING_ROUNDS // 2)
+        for host in [] if self.has_administrator else world.hosts:
+            if not (host.is_as_found or host in self.checks.stranded):
+                raise Broken(f"{host.name} keeps the caps of a job that has ended")
+        if self.has_administrator:
+            limit_w = self.share_of(world.gpus, 0.6)
+            self.checks.release_all()
+            world.commands.up({"budget_w": limit_w, "cap_others_on": "all", "forget_after_s": 5})
+            world.run(SETTLING_ROUNDS)
+            budget = view.describe(world.arbiter, world.now_s)["budgets"][0]
+            if budget["status"] != "in-force":
+                raise Broken(f"with every fault over, the budget is pending: {budget['why']}")
+        for host in world.hosts:
+            host.list_fails = False
+            for gpu in host.gpus.values():
+                gpu.hiccups.clear()
+        if not world.restore_cluster(force=True, forget=True):
+            raise Broken("with every fault over, `down` fails")
+        world.run(5)
+        self.checks.after_restore(world.hosts)
+        if any(host.journal().entries for host in world.hosts) or world.arbiter.ledger._accounts:
+            raise Broken("after `down`, a journal or the ledger still has entries")
+
+
+def survive(seed, events):
+    """Raises `Broken` at the first promise that does not hold."""
+    with tempfile.TemporaryDirectory(dir=SCRATCH) as folder, mock.patch("os.fsync", lambda _: None):
+        world = World(seed, Path(folder))
+        fate = Events(world)
+        try:
+            for _ in range(events):
+                fate.strike()
+            fate.heal()
+            fate.wind_down()
+        except Broken as error:
+            raise Broken(f"seed {seed}, at {world.now_s:g} s: {error}") from None
+    checks = world.checks
+    return Tally(events, world.turns, checks.writes, checks.claims, checks.restores)

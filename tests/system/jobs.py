@@ -1,0 +1,111 @@
+"""A job of the whole-system model: its driver, and workers whose pace follows their caps."""
+
+from raypower.cluster import chronicle
+from raypower.cluster.messages import Announcement, Batch, JobSpec, Step, Worker, pack, unpack
+from raypower.keeper.process import Process
+from raypower.report.record import FORMAT
+
+APPETITES = (1.0, 1.1, 1.0, 1.05)
+START_WAIT_S = 60
+
+
+class ModelProcess(Process):
+    running = set()
+
+    def is_alive(self):
+        return self.pid in self.running
+
+
+class Job:
+    def __init__(self, world, name, gpus, settings):
+        self.world = world
+        self.gpus = gpus
+        self.settings = settings
+        started_s = world.now_s + world.wall_offset_s
+        self.spec = JobSpec(
+            id=world.new_id("job"), name=name, settings=settings, started_s=started_s
+        )
+        self.word = Announcement(job=self.spec, record_format=FORMAT)
+        self.attempts = 0
+        self.workers = []
+        self.announce()
+        self.begin()
+
+    @property
+    def attempt(self):
+        return f"{self.spec.id}/{self.attempts}"
+
+    @property
+    def hosts(self):
+        return list(dict.fromkeys(gpu.host for gpu in self.gpus))
+
+    def announce(self):
+        word = unpack(pack(self.word), Announcement)
+        bulletin = chronicle.announce(self.world.arbiter, word, self.world.now_s)
+        self.word.received = bulletin.last
+        self.word.changes = bulletin.changes
+
+    def begin(self):
+        self.attempts += 1
+        self.step = 0
+        self.began_s = self.world.now_s
+        self.verdicts = {}
+        self.problem = None
+        self.workers = [ModelProcess(next(self.world.numbers), 1) for _ in self.gpus]
+        ModelProcess.running.update(worker.pid for worker in self.workers)
+
+    def take_turn(self):
+        """The workers wait for their verdicts as real ones do, and then take a step each turn."""
+        if not self.workers:
+            return
+        is_waiting = self.settings["mode"] != "observe" and len(self.verdicts) < len(self.gpus)
+        if is_waiting and self.world.now_s - self.began_s > START_WAIT_S:
+            self.problem = "no control in time"
+        if is_waiting and not self.problem:
+            for rank in range(len(self.gpus)):
+                self.post(rank)
+            return
+        self.step += 1
+        ends_s = [
+            0.001 + APPETITES[rank % 4] * (gpu.default_w / gpu.watts) ** 0.5
+            for rank, gpu in enumerate(self.gpus)
+        ]
+        for rank, end_s in enumerate(ends_s):
+            step = Step(self.step, self.world.now_s - 0.4, max(ends_s), (0.001, end_s))
+            self.post(rank, steps=[step])
+
+    def post(self, rank, **news):
+        worker = Worker(
+            job=self.spec,
+            attempt=self.attempt,
+            rank=rank,
+            world_size=len(self.gpus),
+            process=self.workers[rank],
+            device=self.gpus[rank].name,
+        )
+        agent = self.world.agent_of(self.gpus[rank].host)
+        if verdict := agent.post(Batch(worker=worker, problem=self.problem, **news)).verdict:
+            self.verdicts[rank] = verdict
+            self.world.checks.after_verdict(verdict)
+
+    def kill_workers(self):
+        self.world.checks.release_job(self)
+        ModelProcess.running.difference_update(worker.pid for worker in self.workers)
+        self.workers = []
+
+    def kill(self):
+        self.kill_workers()
+        self.world.jobs.remove(self)
+
+    def finish(self, rounds):
+        workers = [worker.pid for worker in self.workers]
+        for rank in range(len(self.workers)):
+            self.post(rank, ended=True)
+        self.kill_workers()
+        # They outlive their loops for a moment.
+        ModelProcess.running.update(workers)
+        self.world.run(rounds)
+        ModelProcess.running.difference_update(workers)
+        self.word.outcome = "finished"
+        self.announce()
+        self.kill()
