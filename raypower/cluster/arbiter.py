@@ -228,6 +228,10 @@ class Arbiter:
     def _administer(self, config: ClusterConfig) -> None:
         if self.administration:
             self.administration.close()
+            # These were counted on the saved state's word alone.
+            for node in self.administration.members.keys() - self.saved.members.keys():
+                if node not in self.sites:
+                    self.ledger.forget(node)
         self.administration = None
         if self.saved.regime:
             self.administration = Administration(

@@ -23,9 +23,8 @@ from raypower.cluster.metrics import ClusterGauges
 from raypower.cluster.relay import NAME, STATE_FILE
 from raypower.config import ConfigError
 from raypower.control.ledger import HEARTBEAT_S
-from raypower.devices.interface import DeviceError
 from raypower.devices.registry import Hardware
-from raypower.keeper.calls import ParallelCalls
+from raypower.keeper.calls import ParallelCalls, list_gpus
 from raypower.keeper.doctor import examine_node
 from raypower.keeper.folder import check_private, former_roots, state_root
 from raypower.keeper.process import boot_id
@@ -203,9 +202,8 @@ def examine_cluster() -> dict[str, Any]:
 def _restore_here(force: bool) -> dict[str, Any]:
     """Also names the host's GPUs, by which a host that has come back to Ray is recognised."""
     outcome = restore_node(force, whole_host=False)
-    listed = ParallelCalls().gather({"GPUs": Hardware().gpu_ids})["GPUs"]
     boot = gpu_names.short_boot(boot_id())
-    names = [] if isinstance(listed, DeviceError) else listed
+    names = list_gpus(Hardware(), ParallelCalls())
     return outcome | {"gpus": [gpu_names.qualified(name, boot) for name in names]}
 
 

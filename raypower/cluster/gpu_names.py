@@ -36,6 +36,7 @@ def qualify(heartbeat: Heartbeat) -> None:
             member.device = member.device and qualified(member.device, boot)
     if report := heartbeat.report:
         report.devices = {qualified(name, boot): d for name, d in report.devices.items()}
+        report.listed = report.listed and [qualified(name, boot) for name in report.listed]
         report.refused = [(Seat(o, qualified(n, boot)), why) for (o, n), why in report.refused]
         report.retryable = [Seat(owner, qualified(n, boot)) for owner, n in report.retryable]
 

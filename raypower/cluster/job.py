@@ -284,6 +284,8 @@ class Job:
             return
         if told and told.turn == turn and not attempt.verdict:
             attempt.inherited |= told.controlled
+        if not (attempt.verdict or self.steering):
+            attempt.inherited |= _trains_on_moved_caps(site, crew, attempt.owner(turn))
         problem = self._problem(attempt, site, crew)
         if problem or self.config.mode == "observe":
             self._give_up(attempt, problem, now_s)
@@ -378,3 +380,9 @@ class Job:
         step = (self.attempt and self.attempt.step) or 0
         self.decisions.append({"step": step, "reason": reason})
         self.recorder.note_change(step, reason, caps_w, now_s)
+
+
+def _trains_on_moved_caps(site: Site, crew: Crew, owner: str) -> bool:
+    """That shows an earlier coordinator's control, also to an agent that has lost its verdict."""
+    holds = (site.device(m.device).hold for m in crew.members if m.steps or m.problem)
+    return any(hold and hold.owner == owner and hold.high_w != hold.found_w for hold in holds)

@@ -27,7 +27,7 @@ def enrolment(site: Site, before: Enrolment | None, census: Census, group_label:
     read = set(map(gpu_names.bare, read_w))
     known_w = before.most_w if before else {}
     most_w = {name: w for name, w in known_w.items() if gpu_names.bare(name) not in read} | read_w
-    expected = max(len(listed_w), int(has_gpus))
+    expected = max(len(listed_w), int(has_gpus), len(known_w) + (before.unread if before else 0))
     return Enrolment(
         host=site.host,
         group=labels.get(group_label) or site.group,

@@ -51,14 +51,13 @@ class Site:
             self._keeper_failing_s = math.inf
             self.keeper_failure = None
             self._hear_report(report, now_s)
-            # The first release's agents do not say whether they asked for every GPU.
-            is_whole = self.was_asked if heartbeat.is_inventory is None else heartbeat.is_inventory
-            if is_whole:
-                self.inventory_w = {
-                    name: device.range_w[1] if device.range_w else None
-                    for name, device in report.devices.items()
-                    if name != loan_id(self.key)
-                }
+            listed = report.listed
+            # The first release's keepers do not say which devices they were asked to list.
+            if listed is None and heartbeat.is_inventory is not False and self.was_asked:
+                listed = [name for name in report.devices if name != loan_id(self.key)]
+            if listed is not None:
+                ranges_w = {name: self.device(name).range_w for name in listed}
+                self.inventory_w = {n: range_w and range_w[1] for n, range_w in ranges_w.items()}
 
     def device(self, name: str | None) -> DeviceReport:
         return self.devices.get(name or "", UNKNOWN_DEVICE)

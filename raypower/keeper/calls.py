@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
-from raypower.devices.interface import DeviceError
+from raypower.devices.interface import DeviceError, Host
 
 T = TypeVar("T")
 
@@ -52,6 +52,12 @@ class ParallelCalls(Calls):
             else:
                 outcomes[name] = DeviceError(f"a driver call for {name} has not returned")
         return outcomes
+
+
+def list_gpus(host: Host, calls: Calls) -> list[str]:
+    """None are listed if the driver does not answer."""
+    [listed] = calls.gather({"the list of GPUs": host.gpu_ids}).values()
+    return [] if isinstance(listed, DeviceError) else listed
 
 
 def _outcome(call: Callable[[], T]) -> T | DeviceError:

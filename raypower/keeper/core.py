@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from raypower.control.ledger import CLUSTER, Grant, Seat
 from raypower.devices import cpu
 from raypower.devices.interface import DeviceError, Host, Refusal
-from raypower.keeper.calls import Calls
+from raypower.keeper.calls import Calls, list_gpus
 from raypower.keeper.claims import Claims, Failures
 from raypower.keeper.holds import Holds, Reading
 from raypower.keeper.journal import Entry, Session, Store
@@ -22,8 +22,6 @@ from raypower.keeper.rules import Rules
 from raypower.keeper.sensors import Sensed, Sensors
 
 _REMEMBERED = 256
-# Stands in the report for a host's GPUs, when they could not be listed.
-_UNLISTED = "the list of GPUs"
 
 
 class Keeper:
@@ -87,7 +85,8 @@ class Keeper:
         self._settle_loan(session, request.borrower)
         self.watch()
         failures = self._claim_all(request, peer, session)
-        devices = self._describe_all(request, session)
+        listed = list_gpus(self._host, self._calls) if request.inventory else None
+        devices = self._describe_all([*request.read, *(listed or ())], session)
         if loan := self._loan.report(session):
             devices[loan_id(request.node)] = loan
         state = self._session(session)
@@ -96,6 +95,7 @@ class Keeper:
             regime=state.regime,
             group=self._rules.group,
             devices=devices,
+            listed=listed,
             refused=[(seat, str(error)) for seat, error in failures.items()],
             retryable=[seat for seat, error in failures.items() if not isinstance(error, Refusal)],
             warnings=warnings,
@@ -255,23 +255,16 @@ class Keeper:
             return name, True, f"as found, at {reading.value:g} {reading.unit}"
         return name, True, "left alone, as another writer has changed it"
 
-    def _describe_all(self, request: Request, session: str) -> dict[str, DeviceReport]:
-        devices = {}
-        names = list(request.read)
-        if request.inventory:
-            listed = self._calls.gather({_UNLISTED: self._host.gpu_ids})[_UNLISTED]
-            if isinstance(listed, DeviceError):
-                devices[_UNLISTED] = DeviceReport(error=str(listed))
-            else:
-                names += listed
+    def _describe_all(self, names: list[str], session: str) -> dict[str, DeviceReport]:
         names += [name for name, entry in self._holds.entries.items() if entry.session == session]
         known = {name: self.sensors.known(name) for name in names if not cpu.is_cpu(name)}
         first_reads = self._calls.gather(
             {name: functools.partial(self.sensors.of, name) for name in known if not known[name]}
         )
-        for name, sensed in known.items():
-            devices[name] = self._describe(name, sensed or first_reads[name], session)
-        return devices
+        return {
+            name: self._describe(name, sensed or first_reads[name], session)
+            for name, sensed in known.items()
+        }
 
     def _describe(self, name: str, sensed: Sensed | DeviceError, session: str) -> DeviceReport:
         report = DeviceReport(error=self._holds.errors.get(name))

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from enum import IntEnum
@@ -146,7 +147,7 @@ class Holds:
     def _write(self, name: str, entry: Entry) -> Reading:
         """Runs on the device's own thread, so it changes nothing but the device."""
         before = self._read(name)
-        if not _is_ours(before.value, entry) or _is_near(before.value, entry.target):
+        if not _is_ours(before.value, entry) or math.isclose(before.value, entry.target):
             return before
         self._limit(name).write(entry.target)
         return self._read(name)._replace(follows_write=True)

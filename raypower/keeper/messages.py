@@ -81,6 +81,7 @@ class DeviceReport(Struct, kw_only=True, gc=False):
 class Report(Struct, kw_only=True):
     """Has every device that was asked about or is held, and why any claim was refused.
 
+    `listed` has the GPUs that the drivers list, after a request for the inventory.
     `retryable` has the refused claims that may succeed later. `error` is why the whole request
     was refused. `restored` has what `restore` did to each device, and `others` has the devices
     that it left because they are another client's.
@@ -92,6 +93,7 @@ class Report(Struct, kw_only=True):
     regime: str | None = None
     group: str | None = None
     devices: dict[str, DeviceReport] = {}
+    listed: list[str] | None = None
     refused: list[tuple[Seat, str]] = []
     retryable: list[Seat] = []
     warnings: list[str] = []

@@ -22,6 +22,8 @@ class Promise(NamedTuple):
     limit_w: float
     gpus: list
     job: object = None
+    # A job that is still bidding for control may yet be refused it.
+    is_lasting: bool = True
 
 
 class Checks:
@@ -58,7 +60,8 @@ class Checks:
             if self._unseen.isdisjoint(gpu.host for gpu in promise.gpus):
                 self.claims += 1
                 self._check(promise, f"{key} is said to be in force, and is")
-                self._promises[key] = promise
+                if promise.is_lasting:
+                    self._promises[key] = promise
 
     def after_restore(self, hosts):
         """It reported success. A host out of Ray counts if it was under the budgets."""
@@ -89,6 +92,10 @@ class Checks:
         """`changed_jobs` had a change that their drivers had not yet heard of."""
         self.forgotten.update(self._world.hosts)
         self.stranded.update(self._world.hosts)
+        # Until the next `up`, jobs only observe where a keeper is under the lost budgets.
+        for job in self._world.jobs:
+            if any(state.regime for h in job.hosts for state in h.journal().sessions.values()):
+                self.release_job(job)
         for job in changed_jobs:
             self.release_job(job)
             self._job_budgets_w.pop(job, None)
@@ -145,6 +152,7 @@ class Checks:
             is_current = job.workers and seen and seen.attempt and seen.attempt.id == job.attempt
             if job in self._barred or not is_current:
                 continue
+            has_won = len(job.verdicts) == len(job.gpus) and seen.attempt.verdict is not None
             for budget in job_budgets(seen):
                 node = budget["name"] if budget["level"] == "node" else None
                 asked_w = None if node else self._job_budgets_w.get(job)
@@ -152,7 +160,7 @@ class Checks:
                     raise Broken(f"a job's budget of {asked_w} W became {budget['limit_w']} W")
                 if budget["status"] == "in-force":
                     gpus = [gpu for gpu in job.gpus if node in (None, gpu.host.key)]
-                    yield (job.spec.id, node), Promise(budget["limit_w"], gpus, job)
+                    yield (job.spec.id, node), Promise(budget["limit_w"], gpus, job, has_won)
 
     def _check(self, promise, what):
         total_w = sum(gpu.watts for gpu in promise.gpus)

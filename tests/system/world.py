@@ -149,6 +149,10 @@ class World:
         """As `restore --cluster` does it. Returns whether it reports success."""
         answer = self.commands.restore(force)
         self.checks.release_all()
+        known = {job.spec.id for job in self.arbiter.jobs()}
+        for job in self.jobs:
+            if job.spec.id not in known:
+                self.checks.note_barred(job)
         self.tick()
         unanswered = {"host": "", "errors": ["it did not answer"]}
         nodes = {key: dict(unanswered) for key in self.undead}
