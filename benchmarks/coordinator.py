@@ -11,6 +11,7 @@ import psutil
 from benchmarks.common import table
 from raypower.cluster.messages import (
     PROTOCOL,
+    Announcement,
     Crew,
     Heartbeat,
     JobSpec,
@@ -116,6 +117,7 @@ def replay(nodes: int) -> list[str]:
     job = JobSpec(
         id=f"j{nodes}", name="j", settings={"mode": "gpu-realloc", "warmup_steps": 0}, started_s=0
     )
+    ray.get(coordinator.announce.remote(pack(Announcement(job=job))))
     fleet = [ReplayedNode(index, nodes, job) for index in range(nodes)]
     waits_s, queries_s, began_s, used_s = [], [], time.monotonic(), None
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 
 from raypower.cluster.saved import Saved
 from raypower.devices.cpu import Cpus
@@ -80,15 +81,39 @@ class MemoryStore:
         self.content = type(self.content)()
 
 
+class WatchedCpus(Cpus):
+    """Tells `after_write` of each value that a limit is moved to."""
+
+    def __init__(self, root, after_write):
+        super().__init__(root)
+        self._after_write = after_write
+
+    def open(self, limit_id):
+        limit = super().open(limit_id)
+
+        def write(value):
+            is_move = value != limit.read()
+            limit.write(value)
+            if is_move:
+                self._after_write(value)
+
+        return SimpleNamespace(unit=limit.unit, read=limit.read, write=write)
+
+
 class FakeHost:
     """Every GPU is found at 650 W. `writes` logs (name, watts); `exited` holds pids."""
 
     def __init__(self, names=("a", "b"), rules=None, sysfs=Path("/nonexistent")):
         self.gpus = {name: FakeGpu(name, self) for name in names}
-        self.cpus, self.rules, self.store = Cpus(sysfs), rules, MemoryStore(Journal())
+        self.cpus = WatchedCpus(sysfs, self._note_cpu_write)
+        self.rules, self.store = rules, MemoryStore(Journal())
         self.writes, self.exited = [], set()
         self.before_write = self.after_write = lambda: None
         self.restart_keeper()
+
+    def _note_cpu_write(self, value):
+        self.writes.append(("cpu", value))
+        self.after_write()
 
     def restart_keeper(self):
         self.keeper = Keeper(self.store, self, self.rules, lambda p: p.pid not in self.exited)

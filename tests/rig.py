@@ -39,6 +39,7 @@ class Rig:
         ]
         for host in self.hosts:
             host.after_write = lambda: self.totals_w.append(self.total_w())
+        self.keys = [f"node-{n}" for n in range(nodes)]
         self.nodes = [self.new_agent(n) for n in range(nodes)]
         self.restart_coordinator()
 
@@ -48,7 +49,13 @@ class Rig:
                 raise KeeperError(report.error)
             return report
 
-        return Node(f"node-{n}", f"host{n}", ask, self._send)
+        return Node(self.keys[n], f"host{n}", ask, self._send)
+
+    def rejoin(self, n):
+        """The host leaves Ray, if it has not yet, and comes back under a new id."""
+        self.keys[n] += "+"
+        self.nodes[n] = self.new_agent(n)
+        self.gone.discard(n)
 
     def restart_coordinator(self):
         self.arbiter = Arbiter(self.store, 0, self.now_s)
@@ -74,19 +81,19 @@ class Rig:
         for _ in range(times):
             self.now_s += 0.5
             live = [n for n in range(len(self.nodes)) if n not in self.gone]
-            self.arbiter.take_census({f"node-{n}": ({"rack": f"r{n // 2}"}, True) for n in live})
+            self.arbiter.take_census({self.keys[n]: ({"rack": f"r{n // 2}"}, True) for n in live})
             for job in self.jobs:
                 job.announce()
             for key in self.arbiter.tick(self.now_s):
-                self.nodes[int(key[5:])].summon()
+                self.nodes[self.keys.index(key)].summon()
             chronicle.update(self.arbiter, self.now_s)
             for n in live:
                 self.hosts[n].keeper.sensors.sweep()
                 if n not in self.frozen:
                     self.nodes[n].beat(self.now_s, self.cpu_use)
 
-    def start(self, name="j", gpus=range(4), **settings):
-        self.jobs.append(job := RigJob(self, name, list(gpus), settings))
+    def start(self, name="j", gpus=range(4), job_id=None, **settings):
+        self.jobs.append(job := RigJob(self, name, list(gpus), settings, job_id))
         job.begin()
         return job
 
@@ -103,12 +110,14 @@ class Rig:
 
 
 class RigJob:
-    def __init__(self, rig, name, gpus, settings):
+    def __init__(self, rig, name, gpus, settings, job_id=None):
         self.rig, self.gpus, self.attempts, self.lines, self.loader_s = rig, gpus, 0, [], 0.0
         # With a blindness, the steps have no marks, as the probe sends them.
         self.blindness = None
         settings = given(Config(**{"warmup_steps": 0} | settings))
-        self.spec = JobSpec(id=f"id-{name}", name=name, settings=settings, started_s=rig.now_s)
+        self.spec = JobSpec(
+            id=job_id or f"id-{name}", name=name, settings=settings, started_s=rig.now_s
+        )
         self.word = Announcement(job=self.spec, record_format=FORMAT)
 
     def announce(self):
@@ -132,7 +141,7 @@ class RigJob:
             rank=rank,
             world_size=len(self.gpus),
             process=Process.current(),
-            device=f"g{self.gpus[rank]}",
+            device=[*self.rig.hosts[self.gpus[rank] // 2].gpus][self.gpus[rank] % 2],
         )
         return self.rig.nodes[self.gpus[rank] // 2].post(Batch(worker=worker, **news))
 

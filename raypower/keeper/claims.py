@@ -153,7 +153,8 @@ class Claims:
             or not self._is_inhabited(namespace)
         )
         if not (regime and uid == str(self._peer.uid) and is_heir):
-            raise Refusal(
+            # A node that has only just joined is about to be told of the budgets.
+            raise (Refusal if regime else DeviceError)(
                 f"{name} is held under an administrator's budget; run `raypower up CONFIG` "
                 "on this cluster, or `raypower restore --force` on the node"
             )

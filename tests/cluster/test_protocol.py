@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from raypower import ConfigError
-from raypower.cluster.messages import Heartbeat, VersionError, pack, unpack
+from raypower.cluster.messages import Heartbeat, Step, VersionError, pack, unpack
 from raypower.keeper.messages import Report, Request
 from tests.rig import Rig
 
@@ -155,6 +155,14 @@ def test_a_job_with_no_steps_is_told_what_to_call(rig):
     job = rig.start()
     rig.beat(250)
     assert "raypower.step()" in job.state["warnings"][0]
+
+
+def test_steps_of_minutes_raise_no_warning(rig):
+    job = rig.start(**FAST)
+    for rank in range(4):
+        job.post(rank, steps=[Step(1, rig.now_s - 150, 150.0, (0.001, 149.0))])
+    rig.beat(280)
+    assert job.state["warnings"] == []
 
 
 @pytest.mark.parametrize(("outcome", "phase"), [("failed", "failed"), (None, "stopped")])

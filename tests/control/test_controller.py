@@ -76,3 +76,19 @@ def test_bad_gpus_are_refused():
         Controller(Config(), [])
     with pytest.raises(ValueError, match="min_w=800"):
         Gpu(id="g", node="n", min_w=800, max_w=700, cap_w=700)
+
+
+@pytest.mark.parametrize("policy", ["adaptive", "lit-silicon"])
+def test_absurd_marks_and_draws_are_passed_over(policy):
+    settings = {"warmup_steps": 0, "prove": True, "proof_block_s": 3}
+    controller = Controller(Config(mode="gpu-red", policy=policy, **settings), gpus(2))
+    for step in range(300):
+        caps_w = controller.caps_w
+        ends_s = np.array([1, 1.1]) * (700 / caps_w) ** 0.5
+        marks_s = np.c_[[0.01, 0.01], ends_s * (1e308 / 2 if step % 7 == 0 else 1)]
+        power_w = caps_w * (1e300 if step % 5 == 0 else 1)
+        controller.observe(
+            Sample(step=step, step_s=ends_s.max(), marks_s=marks_s, cap_w=caps_w, power_w=power_w)
+        )
+    assert controller.caps_w[0] < 690
+    assert -0.2 < controller.proof["power"]["change"] < 0

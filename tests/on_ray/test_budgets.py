@@ -1,5 +1,6 @@
 """An administrator's budget on three nodes with two jobs, judged by the devices' own write log."""
 
+import shutil
 import time
 
 import pytest
@@ -102,10 +103,32 @@ def test_a_head_that_lost_its_budgets_lifts_none_unasked(tmp_path):
         ray.run("python", "-c", end)
         assert ray.cli("doctor", "--cluster")["ok"]
         assert ray.cli("status")["coordinator"] is None
-        (cluster.folder / "state/0/coordinator/coordinator.json").unlink()
+        shutil.rmtree(cluster.folder / "state/0/coordinator")
+        (empty := tmp_path / "empty.yaml").touch()
+        assert "run `raypower up CONFIG`" in ray.run("raypower", "up", empty, check=False).stderr
         assert "run `raypower up CONFIG`" in ray.run("raypower", "up", check=False).stderr
         assert "add --force" in ray.run("raypower", "down", check=False).stderr
         assert ray.caps_w() == [500, 500]
         assert ray.cli("down", "--force")["restored"]
         assert ray.caps_w() == [700, 700]
         assert ray.cli("up")["budgets"][0]["status"] == "no-limit"
+
+
+def test_up_after_a_restore_is_in_force_only_once_the_caps_are_down_again(tmp_path):
+    (config := tmp_path / "cluster.yaml").write_text(CONFIG.replace("3.6 kW", "2 kW"))
+    (empty := tmp_path / "empty.yaml").write_text("# budget_w: 2 kW\n")
+    with local_cluster(nodes=[{}, {}], cpus_per_node=1) as cluster:
+        ray = Ray(cluster)
+        ray.cli("up", config, "--wait", 90)
+        refusal = ray.run("raypower", "up", empty, check=False)
+        assert (refusal.returncode, "raypower down" in refusal.stderr) == (1, True)
+        eventually(lambda: not ray.processes("ray::NodeAgent"), 60)
+        assert ray.caps_w() == [500] * 4
+        assert ray.cli("restore", "--cluster", "--force")["restored"]
+        assert (ray.caps_w(), ray.cli("status")["coordinator"]["warnings"]) == ([700] * 4, [])
+        budget = ray.cli("up", config, "--wait", 90)["budgets"][0]
+        assert (budget["status"], ray.caps_w()) == ("in-force", [500] * 4)
+        [log] = cluster.folder.glob("ray/session_latest/logs/raypower-changes.log")
+        assert log.read_text().count("cluster: none -> 2000 W; cause: the command `up`") == 2
+        assert ray.cli("down", "--force")["restored"]
+        assert "--state-dir FOLDER` on that node" in ray.run("raypower", "down").stderr

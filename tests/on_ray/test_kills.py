@@ -1,6 +1,7 @@
 """SIGKILL for each part in turn, with caps moved."""
 
 import signal
+import time
 from contextlib import contextmanager
 
 import pytest
@@ -49,6 +50,23 @@ def test_restore_across_the_cluster_leaves_the_job_training_at_the_caps_found(ra
         assert (ray.named("off")["phase"], ray.caps_w()) == ("observing", [700, 700])
         (tmp_path / "stop").touch()
         assert driver.wait(60) == 0
+
+
+def test_the_coordinator_has_caps_restored_after_the_driver_agents_and_keepers_die(ray, tmp_path):
+    with capped(ray, "modèle", tmp_path / "stop") as driver:
+        wanted = {"ray_raypower_job_running", "ray_raypower_budget_pending"}
+        assert eventually(lambda: wanted <= set(ray.drive("scrape", "mod%C3%A8le")), 90)
+        parts = ("raypower.keeper", "ray::NodeAgent", "ray::RayTrainWorker")
+        victims = [driver, *(process for part in parts for process in ray.processes(part))]
+        # All stop before any dies, so that none can start another again.
+        for victim in victims:
+            victim.suspend()
+        for victim in victims:
+            victim.kill()
+        killed_s = time.monotonic()
+        assert sum(ray.caps_w()) <= 1200
+        assert eventually(lambda: ray.caps_w() == [700, 700], 60)
+        print(f"the caps were back after {time.monotonic() - killed_s:.1f} s")
 
 
 @pytest.mark.parametrize("victim", ["ctrl-c", "driver", "ray::RayTrainWorker", "raylet/raylet"])

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from raypower.cluster import gpu_names
 from raypower.cluster.saved import SavedFile
-from raypower.devices.cpu import Cpus
 from raypower.devices.interface import DeviceError, Telemetry
 from raypower.keeper import journal
 from raypower.keeper.calls import Calls
@@ -13,7 +12,7 @@ from raypower.keeper.client import KeeperError
 from raypower.keeper.core import Keeper
 from raypower.keeper.messages import Request
 from raypower.keeper.restore import Restoration
-from tests.fakes import Crash, TrustingPeer, rapl
+from tests.fakes import Crash, TrustingPeer, WatchedCpus, rapl
 
 CPU_W = 300
 PEER = TrustingPeer(1000, (), "pod")
@@ -102,25 +101,6 @@ class Gpu:
         return Telemetry(power_w=self.watts - 10)
 
 
-class WatchedLimit:
-    def __init__(self, limit, host):
-        self._limit = limit
-        self._host = host
-
-    def __getattr__(self, name):
-        return getattr(self._limit, name)
-
-    def write(self, value):
-        self._limit.write(value)
-        self._host.cpu_w = value
-        self._host.world.checks.after_write(None)
-
-
-class WatchedCpus(Cpus):
-    def open(self, limit_id):
-        return WatchedLimit(super().open(limit_id), self.host)
-
-
 class HangingCalls(Calls):
     """A call to a hung GPU fails, as `ParallelCalls` has it. It takes effect when the GPU wakes."""
 
@@ -152,8 +132,7 @@ class Host:
         self.rack = f"r{number // 2}"
         self.folder = world.folder / self.name
         self.gpus = {name: Gpu(name, self, *part) for name in names}
-        self.cpus = WatchedCpus(self.folder / "sys")
-        self.cpus.host = self
+        self.cpus = WatchedCpus(self.folder / "sys", self._note_cpu_write)
         self.key = self.agent = self.keeper = None
         self.is_frozen = self.is_full = self.list_fails = False
         self.used_s = 0.0
@@ -174,7 +153,7 @@ class Host:
         return self.gpus[name]
 
     def gpu_ids(self):
-        """As `Hardware` has it: a driver that fails lists none, and a GPU that fails has no name."""
+        """As `Hardware` has it: a failing driver lists none, and a failing GPU has no name."""
         if self.list_fails:
             self.list_fails = False
             return []
@@ -237,6 +216,10 @@ class Host:
     @property
     def is_as_found(self):
         return self.cpu_w == CPU_W and all(g.watts in g.found_w for g in self.gpus.values())
+
+    def _note_cpu_write(self, watts):
+        self.cpu_w = watts
+        self.world.checks.after_write(None)
 
     def _listed(self, gpu):
         try:

@@ -60,3 +60,9 @@ def test_raypower_disable_makes_it_a_no_op(trainer, monkeypatch):
     monkeypatch.setenv("RAYPOWER_DISABLE", "1")
     assert raypower.attach(trainer, mode="gpu-red") is trainer
     assert "fit" not in vars(trainer)
+
+
+@pytest.mark.parametrize("value", ["off", "OFF ", "no", "0", "false", ""])
+def test_raypower_disable_that_is_off_leaves_it_on(trainer, monkeypatch, value):
+    monkeypatch.setenv("RAYPOWER_DISABLE", value)
+    assert "fit" in vars(raypower.attach(trainer))

@@ -1,7 +1,8 @@
-"""The names of raypower's gauges on the nodes' Prometheus ports."""
+"""`scrape.py [LABEL]`: the gauges on the nodes' Prometheus ports, or those with this label."""
 
 import json
 import re
+import sys
 import urllib.request
 from pathlib import Path
 
@@ -15,4 +16,5 @@ if token_file.exists():
     opener.addheaders = [("Authorization", f"Bearer {token_file.read_text().strip()}")]
 urls = [f"http://127.0.0.1:{node['MetricsExportPort']}/metrics" for node in ray.nodes()]
 text = "".join(opener.open(url).read().decode() for url in urls)
-print("RESULT", json.dumps(re.findall(r"^ray_raypower_\w+", text, re.M)))
+label = re.escape("".join(sys.argv[1:]))
+print("RESULT", json.dumps(re.findall(rf"^(ray_raypower_\w+).*{label}", text, re.M)))

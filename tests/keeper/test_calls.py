@@ -1,0 +1,93 @@
+"""Slow and hung devices, with the keeper's real threads."""
+
+import threading
+from functools import partial
+
+import psutil
+
+from raypower.control.ledger import Grant, GrantId, Seat
+from raypower.devices.interface import Telemetry
+from raypower.keeper.calls import ParallelCalls
+from raypower.keeper.core import Keeper
+from raypower.keeper.messages import Claim, Request
+from raypower.keeper.process import Peer, Process
+from raypower.keeper.sensors import Sensors
+from tests.builders import eventually
+from tests.fakes import FakeHost
+
+NAMES = [f"g{number}" for number in range(8)]
+
+
+def capped(patience_s):
+    host = FakeHost(NAMES)
+    calls = partial(ParallelCalls, patience_s)
+    host.keeper = Keeper(host.store, host, None, lambda p: p.pid not in host.exited, calls)
+    host.ask(Request(claim=[Claim(seat=Seat("job", n), worker=Process(1, 0)) for n in NAMES]))
+    grant(host, 1, 500)
+    return host
+
+
+def grant(host, number, cap_w):
+    caps_w = tuple((Seat("job", name), cap_w) for name in NAMES)
+    return host.ask(Request(grant=Grant(GrantId(1, number), caps_w)))
+
+
+def test_a_hosts_gpus_are_restored_all_at_once():
+    host = capped(patience_s=30)
+    # No write can return until all eight have begun.
+    host.before_write = threading.Barrier(len(NAMES), timeout=20).wait
+    host.exited.add(1)
+    host.keeper.watch()
+    assert host.caps_w() == [650] * 8
+
+
+def test_a_write_that_hangs_holds_up_no_other_gpu_and_counts_until_it_is_undone():
+    host = capped(patience_s=1)
+    released = threading.Event()
+    write = host.gpus["g0"].set_cap_w
+    host.gpus["g0"].set_cap_w = lambda cap_w: released.wait() and write(cap_w)
+    grant(host, 2, 600)
+    stuck = grant(host, 3, 400).devices["g0"]
+    assert (stuck.hold.high_w, stuck.error) == (600, "a driver call for g0 has not returned")
+    assert host.caps_w() == [500] + [400] * 7
+    outcomes = host.ask(Request(restore=True)).restored
+    assert [done for _, done, _ in outcomes] == [False] + [True] * 7
+    released.set()
+    assert eventually(lambda: host.keeper.watch() or not host.keeper.holds_devices)
+    assert host.caps_w() == [650] * 8
+
+
+def test_a_sensor_that_hangs_reads_as_unknown_and_the_others_go_on():
+    host = FakeHost()
+    now_s = [0]
+    released = threading.Event()
+    sensors = Sensors(host, lambda: now_s[0], ParallelCalls(patience_s=1))
+    host.gpus["a"].telemetry = lambda: released.wait() and Telemetry()
+    for now_s[0] in (0, 10, 20):
+        hung, other = sensors.of("a"), sensors.of("b")
+        sensors.sweep()
+    assert (hung.cap_w, other.cap_w, other.telemetry.power_w) == (None, 650, 640)
+    released.set()
+
+
+def test_a_counter_that_disagrees_with_the_power_sensor_is_not_believed():
+    readings = {}
+    for rate in (1.05, 0.6, 0.07):
+        host = FakeHost()
+        now_s = [0]
+        sensors = Sensors(host, lambda now_s=now_s: now_s[0])
+        for now_s[0] in range(2, 20, 2):
+            reading = Telemetry(power_w=280.0, energy_j=rate * 280 * now_s[0])
+            host.gpus["a"].telemetry = lambda reading=reading: reading
+            sensed = sensors.of("a")
+            sensors.sweep()
+        readings[rate] = (sensed.telemetry.power_w, sensed.telemetry.energy_j is not None)
+    assert readings == {1.05: (294, True), 0.6: (280, False), 0.07: (280, False)}
+
+
+def test_the_claims_of_a_pods_workers_look_through_the_processes_once(monkeypatch):
+    scans = []
+    monkeypatch.setattr(psutil, "pids", lambda: scans.append(1) or [])
+    claims = [Claim(seat=Seat("job", n), worker=Process(pid, 0)) for pid, n in enumerate(NAMES)]
+    report = FakeHost(NAMES).keeper.handle(Request(claim=claims), Peer(1000, (), "a pod"))
+    assert (len(scans), len(report.refused)) == (1, 8)

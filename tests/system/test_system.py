@@ -1,0 +1,88 @@
+"""The whole system under random faults, and proof that the model can see a fault."""
+
+import logging
+
+import pytest
+from msgspec.structs import replace
+
+from raypower.cluster import membership
+from raypower.cluster.job import Job
+from raypower.cluster.sites import Site
+from raypower.config import Config
+from raypower.control import ledger
+from tests.system.checks import Broken
+from tests.system.events import survive
+
+EVENTS = 80
+SEEDS = range(16)
+# Where a fix is taken out, the search stops at the first seed that shows it.
+SEARCHED = range(400)
+
+
+@pytest.fixture(autouse=True)
+def quiet():
+    """The keepers report every fault."""
+    logging.disable()
+    yield
+    logging.disable(logging.NOTSET)
+
+
+def test_budgets_hold_reports_are_true_and_caps_come_back():
+    tallies = [survive(seed, EVENTS) for seed in SEEDS]
+    assert sum(tally.writes for tally in tallies) > 500
+    assert sum(tally.claims for tally in tallies) > 5000
+    assert sum(tally.restores for tally in tallies) > 2 * len(SEEDS)
+
+
+def count_a_rejoined_gpu_under_both_ids(patch):
+    def most_w(line):
+        rooms_w = [(a, max(0, int(a.budget.limit_w - a.counted_w))) for a in line.accounts]
+        return min((line.counted_w[a.budget.lasting] + w for a, w in rooms_w), default=1e9)
+
+    patch.setattr(ledger._Line, "most_w", most_w)
+    patch.setattr(membership, "successions", lambda *_: {})
+
+
+def trust_the_caps_from_before_a_restore(patch):
+    patch.setattr(ledger.Ledger, "change_regime", lambda self, new: setattr(self, "regime", new))
+    patch.setattr(Site, "leave_regime", lambda self: setattr(self, "regime", None))
+
+
+def leave_an_unread_gpu_uncounted(patch):
+    enrolment = membership.enrolment
+    patch.setattr(membership, "enrolment", lambda *given: replace(enrolment(*given), unread=0))
+
+
+def parse_a_newer_jobs_settings_in_restore(patch):
+    change = Job.change
+
+    def parsing(job, *given):
+        Config(**job.spec.settings)
+        change(job, *given)
+
+    patch.setattr(Job, "change", parsing)
+
+
+def take_a_failed_claim_as_final(patch):
+    patch.setattr("raypower.cluster.sites.RETRY_S", 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("take_out_fix", "finding"),
+    [
+        (count_a_rejoined_gpu_under_both_ids, "was in force, and a write took it"),
+        (trust_the_caps_from_before_a_restore, "is said to be in force"),
+        (leave_an_unread_gpu_uncounted, "is said to be in force"),
+        (parse_a_newer_jobs_settings_in_restore, "the off switch was refused"),
+        (take_a_failed_claim_as_final, "failed once cost a job its control"),
+    ],
+)
+def test_it_finds_a_fault_by_itself_once_the_fix_is_taken_out(monkeypatch, take_out_fix, finding):
+    take_out_fix(monkeypatch)
+    with pytest.raises(Broken, match=finding) as found:
+        for seed in SEARCHED:
+            survive(seed, EVENTS)
+    print(found.value)
+    monkeypatch.undo()
+    assert survive(seed, EVENTS).writes
