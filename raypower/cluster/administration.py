@@ -111,6 +111,8 @@ class Administration:
             return True
         if node not in self.members or self.members[node].unread:
             return True
+        if any(map(site.is_unread, site.devices)):
+            return True
         held = ((site.device(seat.device).hold, w) for seat, w in self.wanted_w(site).items())
         return any(hold and abs(hold.high_w - wanted_w) >= 1 for hold, wanted_w in held)
 
@@ -233,6 +235,8 @@ class Administration:
             refusal = site.refused.get((CLUSTER, name))
             opted = "are about to be capped" if site.key in self._opted else _NOT_OPTED
             return f"cannot be capped: {refusal}" if refusal else opted
+        if site.is_unread(name):
+            return f"cannot be read, and count at their highest caps, on {site.host}"
         if hold.lost:
             return "were changed by another writer; `raypower up` takes the idle ones back"
         return (

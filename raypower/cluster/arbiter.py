@@ -91,6 +91,8 @@ class Arbiter:
             reply.adopt = tree.to_adopt(site)
         site.was_asked = bool(governed)
         if heartbeat.report:
+            # An unread device counts at its highest cap, so a raise would pass for a cut.
+            wanted_w = {seat: w for seat, w in wanted_w.items() if not site.is_unread(seat.device)}
             # Caps outlast their jobs only on a member, which `down` can name if it leaves.
             reply.grant = self.ledger.grant(node, wanted_w, node in self.saved.members)
         elif heartbeat.keeper_error:
@@ -290,14 +292,15 @@ class Arbiter:
             return
         tree = self.administration
         after_s = tree.config.forget_after_s if tree else _FORGET_AFTER_S
-        passed = membership.successions(self._missed_s, self.sites, members)
+        gpus = {node: membership.gpus_of(node, self.ledger, members) for node in missing}
+        passed = membership.successions(gpus, self._missed_s, self.sites, members)
         gone = {
             node: f"Ray has had it for dead for {after_s:g} s"
             for node, since_s in self._missed_s.items()
             if now_s - since_s >= after_s
         }
         for node, names in passed.items():
-            if names == membership.gpus_of(node, self.sites, members):
+            if names == gpus[node]:
                 gone[node] = "another node now reports its GPUs"
         staying = {
             node: member.without(passed[node]) if node in passed else member

@@ -6,7 +6,9 @@ from raypower.cluster import gpu_names
 from raypower.cluster.messages import SIMULATED
 from raypower.cluster.saved import Enrolment
 from raypower.cluster.sites import Site
+from raypower.control.ledger import Ledger
 from raypower.devices.interface import is_simulated
+from raypower.keeper.messages import loan_id
 
 # For each live Ray node: its labels, and whether it has GPUs.
 Census = Mapping[str, tuple[Mapping[str, str], bool]]
@@ -37,9 +39,12 @@ def enrolment(site: Site, before: Enrolment | None, census: Census, group_label:
 
 
 def successions(
-    missed_s: Mapping[str, float], sites: Mapping[str, Site], members: Mapping[str, Enrolment]
+    gpus: Mapping[str, set[str]],
+    missed_s: Mapping[str, float],
+    sites: Mapping[str, Site],
+    members: Mapping[str, Enrolment],
 ) -> dict[str, set[str]]:
-    """For each node that has left Ray, those of its GPUs that a live node has reported since.
+    """For each node that has left Ray, those of its `gpus` that a live node has reported since.
 
     A member's GPU passes only to another member, so that it never drops out of a budget.
     """
@@ -53,16 +58,14 @@ def successions(
             return False
         return node not in members or (heir.key in members and name in members[heir.key].most_w)
 
-    passed = {
-        node: {name for name in gpus_of(node, sites, members) if has_passed(node, name)}
-        for node in missed_s
-    }
+    passed = {node: {name for name in gpus[node] if has_passed(node, name)} for node in missed_s}
     return {node: names for node, names in passed.items() if names}
 
 
-def gpus_of(node: str, sites: Mapping[str, Site], members: Mapping[str, Enrolment]) -> set[str]:
-    reported = sites[node].gpu_ids() if node in sites else ()
-    return {*reported, *(members[node].most_w if node in members else ())}
+def gpus_of(node: str, ledger: Ledger, members: Mapping[str, Enrolment]) -> set[str]:
+    """All that it ever reported. Its last report names only those that were then in use."""
+    reported = ledger.devices_of(node) - {loan_id(node)}
+    return reported.union(members[node].most_w if node in members else ())
 
 
 def still_departed(

@@ -62,6 +62,11 @@ class Site:
     def device(self, name: str | None) -> DeviceReport:
         return self.devices.get(name or "", UNKNOWN_DEVICE)
 
+    def is_unread(self, name: str) -> bool:
+        """Whether its keeper holds the device, and cannot read its cap."""
+        device = self.device(name)
+        return device.hold is not None and device.cap_w is None
+
     def forget_refusals(self) -> None:
         self.refused = {seat: why for seat, why in self.refused.items() if seat[0] != CLUSTER}
 
@@ -133,9 +138,10 @@ def _standing(device: DeviceReport, is_lasting: bool) -> Standing:
     known_w = [device.cap_w, device.range_w[1] if device.range_w else None]
     known_w += [hold.found_w, hold.ceiling_w, hold.high_w] if hold else []
     most_w = max(watts for watts in known_w if watts is not None)
-    if hold is None or hold.lost:
-        unheld_w = device.cap_w if hold is None else hold.high_w
-        return Standing(most_w if device.cap_w is None or unheld_w is None else unheld_w, most_w)
-    if is_lasting and not hold.foreign:
-        return Standing(hold.high_w, most_w)
-    return Standing(hold.high_w, most_w, hold.found_w)
+    # What keeps it from being read, such as a driver reload, may have reset its cap too.
+    high_w = most_w
+    if device.cap_w is not None:
+        high_w = hold.high_w if hold else device.cap_w
+    if hold is None or hold.lost or (is_lasting and not hold.foreign):
+        return Standing(high_w, most_w)
+    return Standing(high_w, most_w, hold.found_w)

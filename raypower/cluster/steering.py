@@ -171,8 +171,9 @@ class Steering:
             for index in members:
                 name = self.gpus[index].id
                 hold = site.device(name).hold
-                if hold and (hold.lost or is_silent):
-                    stuck_w = lost_w if hold.lost else silent_w
+                is_lost = bool(hold and hold.lost) or site.is_unread(name)
+                if hold and (is_lost or is_silent):
+                    stuck_w = lost_w if is_lost else silent_w
                     stuck_w[index] = self._ledger.counted_w(name, lasting=False)
         if not silent_w:
             return lost_w

@@ -239,6 +239,9 @@ class Ledger:
         """Whether no earlier coordinator's grant can land on the node any more."""
         return self._node(name).fenced
 
+    def devices_of(self, name: str) -> set[str]:
+        return set(self._node(name).standings)
+
     def counted_w(self, device: str, lasting: bool = True) -> float:
         return self._lines[device].counted_w[lasting]
 

@@ -28,6 +28,7 @@ class Sensed:
     cap_w: float | None
     asked_s: float
     sensed_s: float
+    cap_read_s: float
     telemetry: Telemetry = field(default_factory=Telemetry)
     counter: CounterCheck = field(default_factory=CounterCheck)
     touches: int = 0
@@ -67,7 +68,8 @@ class Sensors:
         cap_w = if_readable(device.cap_w)
         now_s = self._clock()
         with self._lock:
-            sensed = self._sensed.setdefault(name, Sensed(device, range_w, cap_w, now_s, now_s))
+            first = Sensed(device, range_w, cap_w, asked_s=now_s, sensed_s=now_s, cap_read_s=now_s)
+            sensed = self._sensed.setdefault(name, first)
             sensed.range_w = range_w
             sensed.asked_s = now_s
         return sensed
@@ -76,6 +78,7 @@ class Sensors:
         with self._lock:
             if sensed := self._sensed.get(name):
                 sensed.cap_w = cap_w
+                sensed.cap_read_s = self._clock()
                 sensed.touches += 1
 
     def sweep(self) -> None:
@@ -86,8 +89,9 @@ class Sensors:
             for name, sensed in devices.items():
                 if now_s - sensed.asked_s > _FORGET_S:
                     del self._sensed[name]
-                elif now_s - sensed.sensed_s > _OUTDATED_S:
+                if now_s - sensed.cap_read_s > _OUTDATED_S:
                     sensed.cap_w = None
+                if now_s - sensed.sensed_s > _OUTDATED_S:
                     sensed.telemetry = Telemetry()
         if self.meters_cpus:
             self.cpu_draw_w = self._host.cpus.draw_w()
@@ -107,8 +111,9 @@ class Sensors:
             sensed.telemetry = now
             sensed.sensed_s = now_s
             # A write in between may have outdated this reading.
-            if touches == sensed.touches:
+            if cap_w is not None and touches == sensed.touches:
                 sensed.cap_w = cap_w
+                sensed.cap_read_s = now_s
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="sensors", daemon=True).start()

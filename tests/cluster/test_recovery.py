@@ -46,14 +46,16 @@ def test_a_rejoined_hosts_gpus_pass_to_its_new_id_at_once():
     rig = under_budget(nodes=3, budget_w=2400)
     rig.rejoin(0)
     rig.restart_coordinator()
-    rig.totals_w.clear()
+    totals_w = []
+    for host in rig.hosts:
+        host.after_write = lambda: totals_w.append(rig.total_w())
     job = rig.start(gpus=[0, 1], mode="gpu-realloc")
     rig.train(10)
     assert job.verdict.controlled
     assert (cluster(rig)["status"], cluster(rig)["gpus"]) == ("in-force", 6)
     assert [budget["level"] for budget in rig.state()["budgets"]].count("node") == 3
     assert sum(rig.caps_w()[:2]) > 1200
-    assert max(rig.totals_w) <= 2400
+    assert max(totals_w) <= 2400
 
 
 def test_a_rejoined_hosts_old_id_does_not_delay_the_next_job():
@@ -120,6 +122,29 @@ def test_a_failure_that_lasts_is_told_within_the_workers_wait(error, beats):
     assert (job.verdict is None) == bool(beats)
     rig.beat(beats)
     assert job.verdict.problem == "rank 0: busy"
+
+
+@pytest.mark.parametrize("has_job", [False, True])
+def test_a_held_gpu_that_stays_unreadable_counts_at_its_highest_cap(has_job):
+    rig = under_budget()
+    rig.hosts[0].keeper.sensors._clock = lambda: rig.now_s
+    if has_job:
+        rig.start(mode="gpu-realloc")
+    rig.beat(4)
+    gpu = rig.hosts[0].gpus["g0"]
+    fail(gpu, "cap_w", 1000)
+    rig.nodes[0].summon()
+    rig.beat(10)
+    assert (cluster(rig)["status"], rig.caps_w()) == ("in-force", [500] * 4)
+    rig.beat(30)
+    # An idle node is read again after a change of budget.
+    rig.do.budget("cluster", 2000)
+    rig.beat(10)
+    assert cluster(rig)["status"] == "in-force"
+    assert rig.caps_w() == [500, 433, 433, 433]
+    del gpu.cap_w
+    rig.beat(10)
+    assert rig.caps_w() == [500] * 4
 
 
 def test_the_off_switch_needs_no_room_and_no_jobs_settings():

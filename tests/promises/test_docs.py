@@ -50,7 +50,8 @@ def test_links_lead_somewhere_and_command_lines_parse(page):
         assert (page.parent / target).exists(), target
     for line in re.findall(r"^(?:sudo )?raypower ([^#\n]+)", page.read_text(), re.M):
         name, *arguments = shlex.split(line)
-        assert main.commands[name].make_context(name, arguments).info_name == name
+        parent = main.make_context("raypower", [name])
+        assert main.commands[name].make_context(name, arguments, parent).info_name == name
 
 
 def test_the_readmes_simulation_runs():

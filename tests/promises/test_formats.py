@@ -4,6 +4,8 @@ import json
 import shutil
 from pathlib import Path
 
+import msgspec
+
 from raypower.cluster.saved import SavedFile
 from raypower.keeper.core import Keeper
 from raypower.keeper.journal import JournalFile
@@ -34,6 +36,32 @@ def test_saved_budgets_of_format_1_are_kept(tmp_path):
     limits_w = {budget["name"]: budget["limit_w"] for budget in rig.state()["budgets"]}
     assert limits_w == {None: 2400, "r0": 2300, "node-0": None, "node-1": None}
     assert rig.start(mode="observe").state["mode"] == "gpu-red"
+
+
+def test_a_journals_spare_copy_is_enough_to_restore_from(tmp_path):
+    shutil.copy(HERE / "journal-1.spare", tmp_path / "journal.spare")
+    host = FakeHost(["g0", "g1"])
+    for gpu in host.gpus.values():
+        gpu.watts = 550
+    Keeper(JournalFile(tmp_path / "journal.json", "sample"), host, None, lambda _: False).watch()
+    assert host.caps_w() == [650, 650]
+
+
+def test_the_saved_budgets_spare_copy_opens_whole(tmp_path):
+    """It is of format 1, with the fields that have been added to that format."""
+    path = shutil.copy(HERE / "coordinator-1.spare", tmp_path / "coordinator.spare")
+    stored = json.loads(path.read_text())
+    assert all(stored[field] for field in ("past_regimes", "departed", "watched", "warm_starts"))
+    assert _has_all(msgspec.to_builtins(SavedFile(tmp_path).load()), stored)
+
+
+def _has_all(loaded, stored):
+    """A later release may add fields."""
+    if isinstance(stored, dict):
+        return all(_has_all(loaded[key], value) for key, value in stored.items())
+    if isinstance(stored, list):
+        return all(_has_all(*pair) for pair in zip(loaded, stored, strict=True))
+    return loaded == stored
 
 
 def test_a_record_of_format_1_opens_whole():

@@ -68,7 +68,7 @@ class Gpu:
     def answer(self, call):
         if call in self.hiccups:
             self.hiccups.remove(call)
-            raise DeviceError(HICCUP)
+            raise DeviceError(f"{self.name} is broken" if self.is_broken else HICCUP)
 
     def range_w(self):
         self.answer("range")

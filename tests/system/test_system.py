@@ -14,7 +14,9 @@ from tests.system.checks import Broken
 from tests.system.events import survive
 
 EVENTS = 80
-SEEDS = range(16)
+# The last two once showed a fault that few seeds do: a foreign write to a GPU that is hung, and
+# a GPU that a departed node had reported long before it left.
+SEEDS = [*range(16), 359, 635]
 # Where a fix is taken out, the search stops at the first seed that shows it.
 SEARCHED = range(400)
 
