@@ -21,7 +21,8 @@ class DurableFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.copies = (path, path.with_suffix(".spare"))
+        self.spare = path.with_suffix(".spare")
+        self.copies = (path, self.spare)
         self._written: list[tuple[int, int]] | None = None
 
     @property
@@ -33,17 +34,19 @@ class DurableFile:
             return False
 
     def read(self, decode: Callable[[bytes], T]) -> T | None:
-        """None if there is no copy. Raises `msgspec.DecodeError` if there is no whole one."""
-        damage = None
+        """None if there is no copy. With no whole one, raises `DecodeError` or `OSError`."""
+        failure: Exception | None = None
         for copy in self.copies:
             try:
                 return decode(copy.read_bytes())
             except FileNotFoundError:
                 continue
+            except OSError as error:
+                failure = error
             except (msgspec.DecodeError, UnicodeDecodeError) as error:
-                damage = damage or error
-        if damage:
-            raise msgspec.DecodeError(str(damage))
+                failure = failure or msgspec.DecodeError(str(error))
+        if failure:
+            raise failure
         return None
 
     def write(self, content: bytes) -> None:

@@ -24,6 +24,15 @@ def test_either_copy_is_enough_and_the_damage_is_noticed(file, copy, content):
     assert [msgspec.json.decode(copy.read_bytes()) for copy in file.copies] == [[3], [3]]
 
 
+def test_a_copy_that_the_disk_cannot_read_is_passed_over_but_two_are_not_taken_for_damage(file):
+    file.path.unlink()
+    file.path.mkdir()
+    assert file.read(msgspec.json.decode) == [2]
+    file.spare.write_text("[")
+    with pytest.raises(IsADirectoryError):
+        file.read(msgspec.json.decode)
+
+
 def test_no_whole_copy_is_an_error_and_no_copy_is_none(file):
     file.copies[0].unlink()
     file.copies[1].write_text("[")

@@ -16,6 +16,7 @@ from raypower.cluster.saved import Enrolment, Saved, Store
 from raypower.cluster.sites import SILENCE_S, Site
 from raypower.config import ClusterConfig, ConfigError
 from raypower.control.ledger import HEARTBEAT_S, Ledger, Seat
+from raypower.keeper.messages import loan_id
 
 _ENDED_JOBS_KEPT = 50
 _CHANGED_JOBS_KEPT = 200
@@ -46,7 +47,9 @@ class Arbiter:
         self.sites: dict[str, Site] = {}
         self.administration: Administration | None = None
         # Nodes whose keepers held a job's GPUs when they were last heard.
-        self.watched = set(self.saved.watched)
+        self.watched = dict(self.saved.watched)
+        # Whether the disk still has budgets that have ended.
+        self._has_stale_file = False
         self.census: Census | None = None
         self._jobs: dict[str, Job] = {}
         self._warm_starts = dict(self.saved.warm_starts)
@@ -76,7 +79,8 @@ class Arbiter:
         if heartbeat.number <= site.number:
             reply.stay = True
             return reply
-        gpu_names.qualify(heartbeat)
+        site.boot = site.boot or heartbeat.boot or heartbeat.host
+        gpu_names.qualify(heartbeat, site.boot)
         self._hear(site, heartbeat, now_s)
         for crew in heartbeat.crews:
             job = self.job(crew.job, now_s)
@@ -131,6 +135,20 @@ class Arbiter:
         """The nodes that should be members, and have not yet listed their GPUs."""
         return [node for node in self._governed_nodes() if node not in self.saved.members]
 
+    @property
+    def unsaved_risk(self) -> str | None:
+        """What would go wrong if this coordinator ended before it could save."""
+        if self._has_stale_file:
+            return "the next one would take the ended budgets up again"
+        if self.trouble and self.saved.departed:
+            return "the next one would not know of the hosts that are still to be restored"
+        return None
+
+    def give_up_watching(self, nodes: Collection[str]) -> None:
+        """They have left Ray. Their keepers have most likely restored them, but nobody saw it."""
+        if left := [self.watched.pop(node) for node in nodes if node in self.watched]:
+            self.insist(departed=membership.still_departed(self.saved.departed + left, ()))
+
     def unwatched(self, now_s: float) -> list[str]:
         """The nodes that hold a job's caps, and may have no keeper left to restore them."""
         heard_s = {node: self.sites[node].heard_s for node in self.watched if node in self.sites}
@@ -149,7 +167,9 @@ class Arbiter:
             self._store.save(saved)
         except OSError as error:
             raise ConfigError(f"nothing changed, as it could not be saved: {error}") from None
-        self.saved, self.trouble = saved, None
+        self.saved = saved
+        self.trouble = None
+        self._has_stale_file = False
 
     def insist(self, **fields: Any) -> None:
         """For what must hold even if it cannot be saved now. Each tick then tries again."""
@@ -189,8 +209,12 @@ class Arbiter:
         )
         if self.trouble:
             # From the old file, the next coordinator would take the budgets up again.
+            self._has_stale_file = True
             with suppress(OSError):
                 self._store.erase()
+                self._has_stale_file = False
+            # Erasing it may have made the room.
+            self._try_to_save()
         self._follow_regime(ClusterConfig(), cause)
 
     @property
@@ -225,7 +249,12 @@ class Arbiter:
         if report := heartbeat.report:
             standings = site.standings(self.ledger.regime)
             self.ledger.hear(site.key, heartbeat.number, report.acknowledged, standings)
-            (self.watched.add if site.holds_for_jobs else self.watched.discard)(site.key)
+            self.watched.pop(site.key, None)
+            if held_w := site.held_for_jobs():
+                gpus_w = {name: w for name, w in held_w.items() if name != loan_id(site.key)}
+                self.watched[site.key] = Enrolment(
+                    host=site.host, group=None, most_w=gpus_w, node=site.key
+                )
 
     def _administer(self, config: ClusterConfig) -> None:
         if self.administration:
@@ -299,9 +328,8 @@ class Arbiter:
             for node, since_s in self._missed_s.items()
             if now_s - since_s >= after_s
         }
-        for node, names in passed.items():
-            if names == gpus[node]:
-                gone[node] = "another node now reports its GPUs"
+        replaced = [node for node, names in passed.items() if names == gpus[node]]
+        gone |= dict.fromkeys(replaced, "another node now reports its GPUs")
         staying = {
             node: member.without(passed[node]) if node in passed else member
             for node, member in members.items()
@@ -316,12 +344,13 @@ class Arbiter:
         for job in self._jobs.values() if gone else ():
             if job.steering and any(gpu.node in gone for gpu in job.steering.gpus):
                 job.end_attempt(now_s)
+        self.give_up_watching([node for node in gone if node not in replaced])
         for node, cause in gone.items():
             site = self.sites.pop(node, None)
             host = members[node].host if node in members else site and site.host
             change_log.note(f"node {node[:8]} ({host or 'unknown'}) no longer counts", cause)
             self.ledger.forget(node)
-            self.watched.discard(node)
+            self.watched.pop(node, None)
 
     def _save_members(self, members: dict[str, Enrolment]) -> bool:
         assert self.administration
@@ -346,7 +375,7 @@ class Arbiter:
             self.saved,
             epoch=self.ledger.epoch,
             warm_starts=dict(self._warm_starts),
-            watched=sorted(self.watched),
+            watched=dict(self.watched),
         )
 
     def _try_to_save(self, **fields: Any) -> bool:

@@ -97,15 +97,28 @@ class Commands:
             if not job.driver.outcome:
                 changes = job.changes.followed_by({"mode": "observe"}, paused=False)
                 arbiter.change_job(job, changes, cause, self._now_s, insist=True)
+        self._note_departures()
         return {"force": force, "departed": self._departed()}
 
     def restored(self, hosts: Sequence[tuple[str, Sequence[str]]], forget: bool = False) -> Answer:
         """Take the name and GPUs of each restored host. `forget` gives up on the rest."""
+        self._note_departures()
         departed = membership.still_departed(self._arbiter.saved.departed, hosts)
         for member in departed if forget else ():
             change_log.note(f"{member.host} is forgotten", "the option --forget-departed")
         self._arbiter.insist(departed=[] if forget else departed)
+        if risk := self._arbiter.unsaved_risk:
+            error = (
+                f"it cannot save its state, and stays up, as {risk}. Mend its disk, and try again"
+            )
+            coordinator = {"host": "the coordinator", "errors": [error]}
+            return {"departed": [*self._departed(), coordinator], "stays": True}
         return {"departed": self._departed()}
+
+    def _note_departures(self) -> None:
+        census = self._arbiter.census or {}
+        watched = self._arbiter.watched
+        self._arbiter.give_up_watching([n for n in watched if not membership.is_in_ray(n, census)])
 
     def _departed(self) -> list[Answer]:
         """Those that are still in Ray are restored with the rest, and speak for themselves."""
@@ -114,7 +127,7 @@ class Commands:
             {
                 "host": member.host,
                 "errors": [
-                    f"it left Ray while its keeper held lowered caps ({', '.join(member.most_w)}). "
+                    f"it left Ray while its keeper held caps ({', '.join(member.most_w)}). "
                     "If it still runs, run `raypower restore --force` there. Once that is done, "
                     "or if the host is gone, add --forget-departed"
                 ],

@@ -118,7 +118,7 @@ class Coordinator:
             self._export: 5.0,
         }
         due_s = dict.fromkeys(periods_s, 0.0)
-        while self._arbiter.administration or time.monotonic() - self._used_s < self._idle_exit_s:
+        while self._is_needed():
             for chore, period_s in periods_s.items():
                 if time.monotonic() >= due_s[chore]:
                     began_s = time.thread_time()
@@ -130,6 +130,10 @@ class Coordinator:
                     due_s[chore] = time.monotonic() + max(period_s, spent_s / _CHORE_SHARE)
             time.sleep(_TICK_S / 4)
         self._leave()
+
+    def _is_needed(self) -> bool:
+        is_in_use = time.monotonic() - self._used_s < self._idle_exit_s
+        return is_in_use or bool(self._arbiter.administration or self._arbiter.unsaved_risk)
 
     def _take_census(self) -> None:
         nodes = actors.live_nodes()

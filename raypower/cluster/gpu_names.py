@@ -29,8 +29,7 @@ def short_boot(boot_id: str) -> str:
     return boot_id[:_BOOT_DIGITS]
 
 
-def qualify(heartbeat: Heartbeat) -> None:
-    boot = heartbeat.boot or heartbeat.host
+def qualify(heartbeat: Heartbeat, boot: str) -> None:
     for crew in heartbeat.crews:
         for member in crew.members:
             member.device = member.device and qualified(member.device, boot)

@@ -42,7 +42,7 @@ def send(request: dict[str, Any]) -> dict[str, Any]:
             answer["nodes"][node] = {"host": node[:8], "errors": [cause]}
     if request.get("verb") == "restore" and "nodes" in answer:
         _confirm(handle, request, answer)
-    if request.get("end") and "error" not in answer:
+    if request.get("end") and "error" not in answer and not answer.get("stays"):
         ray.kill(handle, no_restart=True)
     return answer
 
@@ -66,6 +66,7 @@ def _confirm(handle: Any, request: dict[str, Any], answer: dict[str, Any]) -> No
     with suppress(ray.exceptions.RayError):
         rest = ray.get(handle.command.remote(request=confirmation), timeout=_TIMEOUT_S)
         answer["departed"] = rest.get("departed", answer["departed"])
+        answer["stays"] = rest.get("stays")
 
 
 def _coordinator(request: dict[str, Any]) -> Any:

@@ -50,10 +50,10 @@ class Saved(Struct, kw_only=True, frozen=True):
     past_regimes: list[str] = []
     cluster: dict[str, Any] = {}
     members: dict[str, Enrolment] = {}
-    # Former members whose keepers may still hold lowered caps, oldest first.
+    # Nodes that have left, whose keepers may still hold lowered caps, oldest first.
     departed: list[Enrolment] = []
-    # The nodes whose keepers hold a job's GPUs.
-    watched: list[str] = []
+    # The nodes whose keepers hold a job's GPUs, each with those GPUs.
+    watched: dict[str, Enrolment] = {}
     jobs: dict[str, Changes] = {}
     # By a job's name and settings.
     warm_starts: dict[str, WarmStart] = {}
@@ -99,8 +99,15 @@ class SavedFile:
                 check_private(home)
             except OSError as error:
                 raise ConfigError(str(error)) from None
-        found = [_follow(file.path.parent) for file in (self._home, *self._former)]
-        folder, saved = max(found, key=lambda place: place[1].epoch)
+        folder, saved = _follow(home)
+        for former in self._former:
+            former_folder, theirs = _follow(former.path.parent)
+            # A coordinator of the first release that was never pointed to `home` knows nothing of
+            # it, so its lack of budgets means nothing. The spare copy shows that it was pointed.
+            is_informed = theirs.regime or former.spare.exists() or not saved.epoch
+            if is_informed and theirs.epoch > saved.epoch:
+                folder = former_folder
+                saved = theirs
         if folder != home:
             self._file = DurableFile(folder / _FILE)
         return saved

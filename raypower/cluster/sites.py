@@ -21,6 +21,8 @@ _REFUSALS_KEPT = 256
 class Site:
     key: str
     host: str = ""
+    # What its GPUs' names are qualified with. It stays when an agent of another release takes over.
+    boot: str = ""
     number: int = -1
     heard_s: float = -math.inf
     devices: dict[str, DeviceReport] = field(default_factory=dict)
@@ -89,10 +91,13 @@ class Site:
             if device.hold and name != loan_id(self.key)
         )
 
-    @property
-    def holds_for_jobs(self) -> bool:
-        owners = (device.hold.owner for device in self.devices.values() if device.hold)
-        return any(owner not in (CLUSTER, ANOTHER_CLIENT) for owner in owners)
+    def held_for_jobs(self) -> dict[str, float]:
+        """The devices that its keeper holds for jobs, each with its value as found."""
+        return {
+            name: device.hold.found_w
+            for name, device in self.devices.items()
+            if device.hold and device.hold.owner not in (CLUSTER, ANOTHER_CLIENT)
+        }
 
     def holds_for_cluster(self, name: str) -> bool:
         hold = self.device(name).hold

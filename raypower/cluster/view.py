@@ -109,9 +109,9 @@ def _warnings(arbiter: Arbiter, now_s: float) -> list[str]:
     if tree and not arbiter.awaited() and (names := strays(tree.config, tree.members)):
         warnings.append(f"the cluster's config names {', '.join(names)}, which no node is or is in")
     for node in arbiter.unwatched(now_s):
-        host = f" ({arbiter.sites[node].host})" if node in arbiter.sites else ""
+        host = arbiter.watched[node].host
         warnings.append(
-            f"node {node[:8]}{host} does not answer, and may still have a job's caps; "
+            f"node {node[:8]} ({host}) does not answer, and may still have a job's caps; "
             "if that lasts after the job has ended, run `raypower restore` there"
         )
     for site in arbiter.sites.values():

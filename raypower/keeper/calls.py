@@ -10,7 +10,7 @@ from raypower.devices.interface import DeviceError, Host
 T = TypeVar("T")
 
 # A claim makes seven calls, which may take 0.5 s each. An agent waits 10 s for its keeper.
-_PATIENCE_S = 4.0
+PATIENCE_S = 4.0
 
 
 class Calls:
@@ -31,7 +31,7 @@ class ParallelCalls(Calls):
     Until that call returns, the device's later calls fail at once.
     """
 
-    def __init__(self, patience_s: float = _PATIENCE_S) -> None:
+    def __init__(self, patience_s: float = PATIENCE_S) -> None:
         self._patience_s = patience_s
         self._latest: dict[str, Future[Any]] = {}
 

@@ -238,10 +238,16 @@ class Keeper:
         if error := self._holds.unsaved:
             risk = f"cannot be written ({error}), so the next keeper may move the caps again"
             restored.append(("the journal", False, risk))
+        warnings = list(self._warnings)
+        if (jobs or regimes) and not self._holds.is_saved:
+            warnings.append(
+                "the journal has no room to remember this restore, so a running job or budget "
+                "may move the caps again; `raypower restore --cluster` prevents that"
+            )
         return Report(
             restored=restored,
             others=[name for name in journal.entries if name not in entries],
-            warnings=self._warnings,
+            warnings=warnings,
         )
 
     def _outcome(

@@ -5,6 +5,7 @@ import hashlib
 import os
 import pwd
 import socket
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -82,13 +83,19 @@ def service_socket() -> Path | None:
 
 def host_folder() -> Path:
     """Real devices belong to the host, so all its Ray nodes, present and past, share a keeper."""
-    if held := holding_folder():
-        return held
     with suppress(OSError):
-        if (signpost := temporary_roots()[0] / KEEPER).is_symlink() and not signpost.exists():
-            signpost.unlink()
-    folder = private(state_root(), KEEPER)
-    _leave_signpost(folder)
+        if _signpost().is_symlink() and not _signpost().exists():
+            _signpost().unlink()
+    folder = holding_folder() or private(state_root(), KEEPER)
+    if chosen_root() or folder == _signpost():
+        return folder
+    try:
+        _leave_signpost(folder)
+    except BlockingIOError:
+        # A keeper of the first release runs there. Two keepers must never hold one GPU.
+        return holding_folder() or check_private(_signpost())
+    except (OSError, msgspec.DecodeError, journal.JournalError):
+        pass
     return folder
 
 
@@ -102,11 +109,22 @@ def holding_folder() -> Path | None:
     return None
 
 
+def _signpost() -> Path:
+    return temporary_roots()[0] / KEEPER
+
+
 def _leave_signpost(folder: Path) -> None:
-    """With this link, a job that ships the first release uses the same keeper, and not a second."""
-    if not chosen_root():
-        with suppress(OSError):
-            (check_private(temporary_roots()[0]) / KEEPER).symlink_to(folder)
+    """With this link, a job that ships the first release uses the same keeper, and not a second.
+
+    That release's own folder makes way for the link, unless it holds a cap.
+    """
+    signpost = _signpost()
+    check_private(signpost.parent)
+    if signpost.is_dir() and not signpost.is_symlink():
+        with locked(signpost):
+            if not journal.holds_devices(signpost / JOURNAL):
+                signpost.rename(signpost.with_name(f"former-{time.time_ns()}"))
+    signpost.symlink_to(folder)
 
 
 def simulated_folder(node_id: str) -> Path:

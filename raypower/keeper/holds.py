@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from raypower.devices import cpu
 from raypower.devices.interface import Cap, DeviceError, Host, Limit, Unit
 from raypower.keeper.calls import Calls
-from raypower.keeper.journal import Entry, Store
+from raypower.keeper.journal import Entry, Journal, Store
 from raypower.keeper.sensors import Sensors
 
 log = logging.getLogger(__name__)
@@ -52,6 +52,10 @@ class Holds:
     @property
     def entries(self) -> Mapping[str, Entry]:
         return self.journal.entries
+
+    @property
+    def is_saved(self) -> bool:
+        return self._store.is_current
 
     def commit(self, entries: Mapping[str, Entry | None], **fields: Any) -> None:
         """Nothing changes unless it is on disk. None drops an entry. Raises `OSError`."""
@@ -109,7 +113,7 @@ class Holds:
         except OSError as error:
             if not insist:
                 raise
-            self._go_on_unsaved(error, is_empty=not merged)
+            self._go_on_unsaved(error, journal)
         self.journal = journal
         for name, entry in entries.items():
             if entry is None:
@@ -118,15 +122,17 @@ class Holds:
             elif entry.earlier or entry.ended:
                 self._unwritten.add(name)
 
-    def _go_on_unsaved(self, error: OSError, is_empty: bool) -> None:
+    def _go_on_unsaved(self, error: OSError, journal: Journal) -> None:
         if not self.unsaved:
             log.error("cannot update the journal: %s", error)
         self.unsaved = error
         # From the old journal, the next keeper would move the caps again.
-        if is_empty:
+        if not journal.entries:
             with suppress(OSError):
                 self._store.erase()
                 self.unsaved = None
+                # Erasing it may have made the room.
+                self._store.save(journal)
 
     def _must_wait(self, name: str, entry: Entry) -> bool:
         """CPUs get their watts back only once no GPU of theirs may be above its cap as found."""

@@ -9,7 +9,7 @@ from raypower.devices.interface import Host
 from raypower.devices.registry import Hardware
 from raypower.devices.simulated import SimulatedHost
 from raypower.keeper import folder as folders
-from raypower.keeper.calls import ParallelCalls
+from raypower.keeper.calls import PATIENCE_S, ParallelCalls
 from raypower.keeper.core import Keeper
 from raypower.keeper.journal import JournalFile
 from raypower.keeper.presence import Presence
@@ -23,11 +23,13 @@ _IDLE_EXIT_S = 20.0
 _LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
 
 
-def open_keeper(folder: Path, rules: Rules | None = None) -> tuple[Keeper, Host]:
+def open_keeper(
+    folder: Path, rules: Rules | None = None, patience_s: float = PATIENCE_S
+) -> tuple[Keeper, Host]:
     """The caller must hold the folder's lock."""
     host: Host = SimulatedHost(folder) if folders.is_simulated(folder) else Hardware()
     store = JournalFile(folder / folders.JOURNAL, boot_id())
-    return Keeper(store, host, rules, new_calls=ParallelCalls), host
+    return Keeper(store, host, rules, new_calls=lambda: ParallelCalls(patience_s)), host
 
 
 def leave_running(folder: Path) -> None:

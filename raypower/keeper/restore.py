@@ -17,6 +17,10 @@ from raypower.keeper.launch import open_keeper
 from raypower.keeper.messages import Report, Request
 from raypower.keeper.process import Peer
 
+# With no keeper running, a call that is not waited for ends with the command. On AMD the calls take
+# turns: 24 of them for 8 GPUs, at up to 0.5 s each.
+_PATIENCE_S = 20.0
+
 
 @dataclass
 class Restoration:
@@ -142,7 +146,8 @@ def _restore(folder: Path, path: Path, request: Request) -> Report:
             raise KeeperError(f"{absence}, and none has run in {folder}") from None
     try:
         with folders.locked(folders.check_private(folder)):
-            report = open_keeper(folder)[0].handle(request, Peer.myself())
+            keeper, _ = open_keeper(folder, patience_s=_PATIENCE_S)
+            report = keeper.handle(request, Peer.myself())
     except BlockingIOError:
         raise KeeperError(
             f"a keeper runs in {folder}, and not at {path}; "

@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 _WATCH_PERIOD_S = 0.5
 _CLIENT_TIMEOUT_S = 5.0
 _MOST_CONNECTIONS_EACH = 16
+# A driver can take longer to start than a request waits, so it stays open for the next request.
+_REST_AFTER_S = 10.0
 
 
 class _Stamp(msgspec.Struct):
@@ -60,14 +62,14 @@ class Server:
                     self._drop(key.fileobj)
             if (now_s := time.monotonic()) - watched_s >= _WATCH_PERIOD_S:
                 watched_s = now_s
-                self._tend(now_s)
+                self._tend(now_s, asked_s)
 
-    def _tend(self, now_s: float) -> None:
+    def _tend(self, now_s: float, asked_s: float) -> None:
         self._keeper.watch()
         for connection, caller in list(self._callers.items()):
             if now_s - caller.since_s > _CLIENT_TIMEOUT_S:
                 self._drop(connection)
-        if self._keeper.is_idle:
+        if self._keeper.is_idle and now_s - asked_s > _REST_AFTER_S:
             self._host.rest()
         self._presence.mend()
         if self._presence.listener is not self._listener:

@@ -4,11 +4,13 @@ import logging
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from raypower import ConfigError
 from raypower.cluster import change_log
 from raypower.cluster.arbiter import Arbiter
 from raypower.cluster.metrics import as_label
+from raypower.cluster.node import Node
 from raypower.cluster.saved import Saved, SavedFile
 from raypower.devices.interface import DeviceError, Refusal, Telemetry
 from raypower.keeper.messages import Request
@@ -77,6 +79,16 @@ def test_amd_gpus_at_one_address_on_two_hosts_are_two_gpus():
     assert 1990 < sum(rig.caps_w()) <= 2000
     assert rig.caps_w()[3] > rig.caps_w()[1] + 50
     assert [gpu["id"] for gpu in job.state["gpus"]] == [*rig.hosts[0].gpus] * 2
+
+
+def test_amd_gpus_keep_their_names_when_an_agent_of_this_release_replaces_an_older_one():
+    rig = Rig()
+    rig.hosts = [FakeHost(["AMD-0000:0c:00", "AMD-0000:22:00"]) for _ in range(2)]
+    rig.start(**FAST)
+    rig.nodes[0] = Node("node-0", "host0", rig.hosts[0].ask, rig._send, "a-boot")
+    rig.do.budget("job:j", 1600)
+    rig.train(10)
+    assert 1590 < sum(rig.caps_w()) <= 1600
 
 
 def test_after_a_restore_a_budget_is_pending_until_the_devices_are_read_again():
@@ -271,6 +283,47 @@ def test_a_host_that_has_just_left_is_named_until_it_is_restored_or_forgotten():
     assert rig.do.restore(True)["departed"] == []
 
 
+@pytest.mark.parametrize("beats", [1, 130])
+def test_a_host_that_left_in_the_middle_of_a_job_is_named(beats):
+    rig = Rig()
+    rig.start(**FAST)
+    rig.beat()
+    rig.gone.add(1)
+    rig.restart_coordinator()
+    rig.beat(beats)
+    assert [host["host"] for host in rig.do.restore(True)["departed"]] == ["host1"]
+    assert rig.do.restored([], forget=True) == {"departed": []}
+    assert rig.state()["coordinator"]["warnings"] == []
+
+
+@pytest.mark.parametrize("is_read_only", [False, True])
+def test_a_coordinator_that_cannot_save_the_end_of_the_budgets_stays_and_says_why(is_read_only):
+    rig = under_budget()
+    rig.store.full = True
+    if is_read_only:
+        fail(rig.store, "erase", 1, OSError)
+    else:
+        rig.gone.add(1)
+    rig.beat()
+    rig.do.restore(force=True)
+    hosts = [("host0", ["g0", "g1"]), ("host1", ["g2", "g3"])][: 1 + is_read_only]
+    answer = rig.do.restored(hosts)
+    assert (answer["stays"], answer["departed"][-1]["host"]) == (True, "the coordinator")
+    rig.store.full = False
+    rig.beat()
+    assert "stays" not in rig.do.restored(hosts)
+    rig.restart_coordinator()
+    assert (rig.arbiter.administration, len(rig.arbiter.saved.departed)) == (None, not is_read_only)
+
+
+def test_a_restore_that_the_journal_cannot_remember_says_so():
+    rig = Rig()
+    rig.start(**FAST)
+    rig.hosts[1].store.full = True
+    reports = [host.ask(Request(restore=True)) for host in rig.hosts]
+    assert ([len(report.warnings) for report in reports], rig.caps_w()) == ([0, 1], [650] * 4)
+
+
 def test_a_host_that_missed_the_end_of_the_budgets_is_restored_by_its_next_job():
     rig = under_budget()
     rig.gone.add(1)
@@ -299,6 +352,20 @@ def test_saved_budgets_are_found_in_the_first_releases_folder_and_move_on(tmp_pa
     rig.do.budget("cluster", 1900)
     assert SavedFile(new).load().cluster["budget_w"] == 1900
     assert SavedFile(old).load().cluster["budget_w"] == 1900
+
+
+@pytest.mark.parametrize(("was_pointed", "regime"), [(False, "r"), (True, None)])
+def test_the_first_releases_coordinator_ends_only_budgets_that_it_knew(
+    tmp_path, was_pointed, regime
+):
+    old = tmp_path / "old"
+    old.mkdir()
+    if was_pointed:
+        (old / "coordinator.json").write_bytes(msgspec.json.encode(Saved(epoch=1)))
+    store = SavedFile(tmp_path / "new", [old])
+    store.save(replace(store.load(), epoch=5, regime="r", cluster=CLUSTER))
+    (old / "coordinator.json").write_bytes(msgspec.json.encode(Saved(epoch=6)))
+    assert SavedFile(tmp_path / "new", [old]).load().regime == regime
 
 
 def test_a_gpu_with_no_power_sensor_counts_at_the_others_mean_and_the_job_says_so():

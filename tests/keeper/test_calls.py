@@ -1,19 +1,24 @@
 """Slow and hung devices, with the keeper's real threads."""
 
 import threading
+import time
 from functools import partial
 
 import psutil
+import pytest
 
 from raypower.control.ledger import Grant, GrantId, Seat
 from raypower.devices.interface import Telemetry
-from raypower.keeper.calls import ParallelCalls
+from raypower.keeper import server
+from raypower.keeper.calls import PATIENCE_S, ParallelCalls
 from raypower.keeper.core import Keeper
 from raypower.keeper.messages import Claim, Request
 from raypower.keeper.process import Peer, Process
 from raypower.keeper.sensors import Sensors
+from tests import stand_ins
 from tests.builders import eventually
 from tests.fakes import FakeHost
+from tests.service import Service
 
 NAMES = [f"g{number}" for number in range(8)]
 
@@ -91,3 +96,31 @@ def test_the_claims_of_a_pods_workers_look_through_the_processes_once(monkeypatc
     claims = [Claim(seat=Seat("job", n), worker=Process(pid, 0)) for pid, n in enumerate(NAMES)]
     report = FakeHost(NAMES).keeper.handle(Request(claim=claims), Peer(1000, (), "a pod"))
     assert (len(scans), len(report.refused)) == (1, 8)
+
+
+@pytest.mark.slow
+def test_a_driver_that_starts_slowly_lists_its_gpus_on_a_later_try(nvidia):
+    gpus, service = nvidia
+    gpus.set(0, init_us=int((PATIENCE_S + 1) * 1e6))
+    with service.run() as keeper:
+        # The service lists its GPUs as it starts, and then lets go of the driver.
+        time.sleep(server._REST_AFTER_S + 2)
+        assert keeper.ask(inventory=True).listed == []
+        time.sleep(3)
+        assert keeper.ask(inventory=True).listed
+
+
+@pytest.mark.slow
+def test_with_no_keeper_running_restore_waits_for_slow_amd_gpus(short_path):
+    names = [f"AMD-0000:0{number}:00" for number in range(1, 5)]
+    library = stand_ins.build_amdsmi(short_path / "lib")
+    gpus = stand_ins.Gpus(short_path / "gpus", library, [700_000_000] * len(names))
+    with Service(short_path, gpus.env).run() as keeper:
+        keeper.claim(*names)
+        keeper.grant(dict.fromkeys(names, 500))
+        keeper.process.kill()
+        keeper.process.wait()
+        for number in range(len(names)):
+            gpus.set(number, delay_us=500_000)
+        assert keeper.cli("restore", "--state-dir", keeper.folder).returncode == 0
+    assert gpus.caps() == [700_000_000] * len(names)

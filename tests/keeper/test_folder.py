@@ -71,6 +71,14 @@ def test_what_the_first_release_left_in_the_temporary_folder_is_used_and_restore
     kill_keeper(old)
     assert (service.cli("restore", "--force").returncode, gpus.caps()[0]) == (0, 650_000)
     assert folders.host_folder().is_relative_to(Path.home())
+    assert old.resolve() == folders.host_folder()
+
+
+def test_an_idle_keeper_of_the_first_release_is_used_so_that_there_is_no_second(host):
+    old = folders.private(folders.temporary_roots()[0], "keeper")
+    with folders.locked(old):
+        assert folders.host_folder() == old
+    assert folders.host_folder() == old.resolve() != old
 
 
 def test_a_running_keeper_puts_back_what_was_deleted_and_is_found_from_another_home(host):

@@ -14,7 +14,10 @@ READ(nvmlDeviceGetEnforcedPowerLimit, unsigned, "enforced", get(GPU, "cap", 0))
 READ(nvmlDeviceGetPowerUsage, unsigned, "power", get(GPU, "cap", 0) - 10000)
 READ(nvmlDeviceGetTotalEnergyConsumption, unsigned long long, "energy", 5000)
 
-nvmlReturn_t nvmlInitWithFlags(unsigned flags) { return NVML_SUCCESS; }
+nvmlReturn_t nvmlInitWithFlags(unsigned flags) {
+    usleep(get(0, "init_us", 0));
+    return NVML_SUCCESS;
+}
 nvmlReturn_t nvmlShutdown(void) { return NVML_SUCCESS; }
 const char *nvmlErrorString(nvmlReturn_t code) { return "the stand-in's error"; }
 

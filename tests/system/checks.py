@@ -39,6 +39,8 @@ class Checks:
         # For each job, the last budget that a command set.
         self._job_budgets_w = {}
         self._barred = set()
+        # Hosts that held a job's GPUs when the coordinator last heard them, and had saved that.
+        self._working = set()
         self.writes = self.claims = self.restores = 0
 
     def after_write(self, gpu):
@@ -56,6 +58,11 @@ class Checks:
 
     def read_state(self):
         """Whatever is said to be in force must be so now, and after every later write."""
+        for host in self._world.live:
+            self._working.discard(host)
+            if host.key in self._world.arbiter.saved.watched:
+                self._working.add(host)
+                self.forgotten.discard(host)
         for key, promise in (*self._levels_in_force(), *self._jobs_in_force()):
             if self._unseen.isdisjoint(gpu.host for gpu in promise.gpus):
                 self.claims += 1
@@ -64,7 +71,7 @@ class Checks:
                     self._promises[key] = promise
 
     def after_restore(self, hosts):
-        """It reported success. A host out of Ray counts if it was under the budgets."""
+        """It reported success."""
         self.restores += 1
         for host in hosts:
             if not host.is_as_found:
@@ -75,8 +82,11 @@ class Checks:
         return [
             host
             for host in self._world.hosts
-            if host.key or (host not in self.forgotten and _is_under_budgets(host))
+            if host.key or (host not in self.forgotten and self._was_seen_capped(host))
         ]
+
+    def _was_seen_capped(self, host):
+        return _is_under_budgets(host) or host in self._working
 
     def follow_limits(self):
         """A command may have changed or lifted some."""
@@ -107,6 +117,8 @@ class Checks:
     def note_heartbeat(self, host, heartbeat):
         if heartbeat.report and host.gpus.keys() <= heartbeat.report.devices.keys():
             self._unseen.discard(host)
+        if host.is_as_found and not host.journal().entries:
+            self.stranded.discard(host)
         if host.key in self._world.arbiter.saved.members:
             self.forgotten.discard(host)
 

@@ -188,11 +188,11 @@ class Events:
             if force:
                 raise Broken(f"the off switch was refused: {error}") from None
             return
-        if forget or self.world.is_head_full:
+        if forget:
             self.checks.forgotten.update(self.world.hosts)
         if succeeded:
             self.checks.after_restore(self.checks.reachable())
-        if self.chance(0.4):
+        if self.chance(0.4) and not self.world.arbiter.unsaved_risk:
             self.world.restart_coordinator()
         if self.chance(0.5):
             self.world.run(self.random.choice(PAUSES))
@@ -204,8 +204,17 @@ class Events:
         for other in self.world.jobs:
             if host in other.hosts:
                 self.checks.note_barred(other)
-        if is_restored({"nodes": {"this": host.restore(force=self.chance(0.8))}}):
-            self.checks.after_restore([host])
+        entries = host.journal().entries
+        taken = [gpu for gpu in host.gpus.values() if gpu.name in entries]
+        taken = [gpu for gpu in taken if entries[gpu.name].worker and not entries[gpu.name].ended]
+        outcome = host.restore(force=self.chance(0.8))
+        if not is_restored({"nodes": {"this": outcome}}):
+            return
+        self.checks.after_restore([host])
+        if not (outcome["warnings"] or self.has_administrator):
+            self.world.run(self.random.choice(PAUSES))
+            if moved := [gpu.name for gpu in taken if gpu.watts not in gpu.found_w]:
+                raise Broken(f"a job has capped {moved} again after `restore` on {host.name}")
 
     # Processes and the network
 

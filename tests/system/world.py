@@ -53,6 +53,7 @@ class World:
             for n in range(HOSTS)
         ]
         self.gpus = [gpu for host in self.hosts for gpu in host.gpus.values()]
+        self.arbiter = None
         self.restart_coordinator()
         for host in self.hosts:
             self.join(host)
@@ -127,6 +128,8 @@ class World:
     def restart_coordinator(self):
         """The calls that waited for the old one end with it."""
         self.late = []
+        if self.arbiter and self.arbiter.trouble:
+            self.checks.forgotten.update(self.hosts)
         self.store = SavedOnDisk(self.folder / "head")
         self.store.is_full = self.is_head_full
         wall_s = 10_000 + self.now_s + self.wall_offset_s
