@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from raypower.cluster import membership
-from raypower.cluster.job import Job
+from raypower.cluster.commands import Commands
 from raypower.cluster.sites import Site
 from raypower.config import Config
 from raypower.control import ledger
@@ -56,13 +56,14 @@ def leave_an_unread_gpu_uncounted(patch):
 
 
 def parse_a_newer_jobs_settings_in_restore(patch):
-    change = Job.change
+    restore = Commands.restore
 
-    def parsing(job, *given):
-        Config(**job.spec.settings)
-        change(job, *given)
+    def parsing(commands, force):
+        for job in commands._arbiter.jobs():
+            Config(**job.spec.settings)
+        return restore(commands, force)
 
-    patch.setattr(Job, "change", parsing)
+    patch.setattr(Commands, "restore", parsing)
 
 
 def take_a_failed_claim_as_final(patch):
@@ -70,6 +71,7 @@ def take_a_failed_claim_as_final(patch):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     ("take_out_fix", "finding"),
     [
