@@ -182,12 +182,7 @@ class Events:
     def restore_cluster(self, host, job):
         """With the coordinator's end, this is `down`."""
         force, forget = self.chance(0.8), self.chance(0.1)
-        try:
-            succeeded = self.world.restore_cluster(force, forget)
-        except ConfigError as error:
-            if force:
-                raise Broken(f"the off switch was refused: {error}") from None
-            return
+        succeeded = self.switch_off(force, forget)
         if forget:
             self.checks.forgotten.update(self.world.hosts)
         if succeeded:
@@ -197,6 +192,14 @@ class Events:
         if self.chance(0.5):
             self.world.run(self.random.choice(PAUSES))
             self.up(host, job)
+
+    def switch_off(self, force, forget):
+        try:
+            return self.world.restore_cluster(force, forget)
+        except ConfigError as error:
+            if force:
+                raise Broken(f"the off switch was refused: {error}") from None
+            raise
 
     @weight(0.5)
     def restore_host(self, host, job):
@@ -377,7 +380,7 @@ class Events:
             host.list_fails = False
             for gpu in host.gpus.values():
                 gpu.hiccups.clear()
-        if not world.restore_cluster(force=True, forget=True):
+        if not self.switch_off(force=True, forget=True):
             raise Broken("with every fault over, `down` fails")
         world.run(5)
         self.checks.after_restore(world.hosts)
