@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
+from raypower.arrays import Floats
 from raypower.config import Config
-from raypower.control.values import Floats
 from raypower.sim.run import Fixed, MakeTuner
 
 # The policy was tuned on seeds under 2,000.

@@ -9,7 +9,10 @@ import numpy as np
 import psutil
 
 from benchmarks.common import table
-from raypower.cluster.messages import (
+from raypower.demo.local_cluster import local_cluster
+from raypower.protocol.grants import HEARTBEAT_S
+from raypower.protocol.keeper import DeviceReport, Hold, Report
+from raypower.protocol.messages import (
     PROTOCOL,
     Announcement,
     Crew,
@@ -21,10 +24,7 @@ from raypower.cluster.messages import (
     pack,
     unpack,
 )
-from raypower.control.ledger import HEARTBEAT_S
-from raypower.demo.local_cluster import local_cluster
-from raypower.devices.interface import Telemetry
-from raypower.keeper.messages import DeviceReport, Hold, Report
+from raypower.protocol.telemetry import Telemetry
 
 SIZES, GPUS_EACH, RACK_NODES = (100, 256, 1024), 8, 16
 WARM_S, MEASURED_S, STEP_S = 14, 20, 1.0
@@ -81,7 +81,7 @@ def start(nodes: int):
     """The real actor, told that the replayed nodes exist, in racks."""
     import ray
 
-    from raypower.cluster.coordinator import Coordinator
+    from raypower.coordinator.actor import Coordinator
 
     class Replayed(Coordinator):
         def _take_census(self) -> None:

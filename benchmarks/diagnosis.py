@@ -7,9 +7,9 @@ import numpy as np
 
 from benchmarks.common import FIRST_SEED, fixed, in_parallel, realloc, table
 from raypower.config import Config, with_changes
-from raypower.control.diagnosis import diagnose
-from raypower.control.recent import Recent
-from raypower.control.tenant import TenantController
+from raypower.control.tenant_controller import TenantController
+from raypower.measure.diagnosis import diagnose
+from raypower.measure.window import Recent
 from raypower.sim.cluster import SimulatedCluster
 from raypower.sim.parts import PARTS
 from raypower.sim.run import play, run, uniform

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from benchmarks.common import table
-from raypower.control.ledger import HEARTBEAT_S
+from raypower.protocol.grants import HEARTBEAT_S
 from tests import stand_ins
 from tests.builders import eventually
 from tests.service import Service

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from benchmarks.common import FIRST_SEED, fixed, in_parallel, table
+from raypower.budget.limits import Limit, Limits
 from raypower.config import Config, with_changes
-from raypower.control.limits import Limit, Limits
 from raypower.sim.oracle import best_caps_w
 from raypower.sim.parts import PARTS
 from raypower.sim.peers import PerNode

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from raypower import lazy
 
 if TYPE_CHECKING:
-    from raypower.cluster.client import pause, resume, set_budget, set_mode, state
+    from raypower.client.api import pause, resume, set_budget, set_mode, state
     from raypower.config import Config, ConfigError
     from raypower.probe.manual import mark, step, watch
     from raypower.train.attach import attach
@@ -35,7 +35,7 @@ __getattr__ = lazy.names(
         **dict.fromkeys(("Config", "ConfigError"), "raypower.config"),
         **dict.fromkeys(("mark", "step", "watch"), "raypower.probe.manual"),
         **dict.fromkeys(
-            ("pause", "resume", "set_budget", "set_mode", "state"), "raypower.cluster.client"
+            ("pause", "resume", "set_budget", "set_mode", "state"), "raypower.client.api"
         ),
     },
 )

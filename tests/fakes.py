@@ -4,12 +4,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
 
-from raypower.cluster.saved import Saved
+from raypower.coordinator.store import Saved
 from raypower.devices.cpu import Cpus
-from raypower.devices.interface import DeviceError, Telemetry
+from raypower.devices.interface import DeviceError
 from raypower.keeper.core import Keeper
 from raypower.keeper.journal import Journal
 from raypower.keeper.process import Peer
+from raypower.protocol.telemetry import Telemetry
 
 
 class Crash(BaseException):

@@ -7,11 +7,13 @@ import random
 from contextlib import suppress
 from itertools import count
 
-from raypower.cluster.messages import Heartbeat
-from raypower.cluster.sites import Site
-from raypower.control.ledger import CLUSTER, Budget, Ledger, Seat
-from raypower.keeper.messages import Claim, Request
-from raypower.keeper.process import Process
+from raypower.budget.ledger import Budget, Ledger
+from raypower.coordinator.nodes import Site
+from raypower.protocol.grants import Seat
+from raypower.protocol.ids import CLUSTER
+from raypower.protocol.keeper import Claim, Request
+from raypower.protocol.messages import Heartbeat
+from raypower.protocol.process import Process
 from tests.fakes import Crash, FakeHost
 
 NODES, GPUS_EACH = 3, 2

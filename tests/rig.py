@@ -2,10 +2,14 @@
 
 import json
 
-from raypower.cluster import chronicle, view
-from raypower.cluster.arbiter import Arbiter
-from raypower.cluster.commands import Commands
-from raypower.cluster.messages import (
+from raypower.agent.node import Node
+from raypower.config import Config, given
+from raypower.coordinator import run_records, view
+from raypower.coordinator.arbiter import Arbiter
+from raypower.coordinator.commands import Commands
+from raypower.keeper.client import KeeperError
+from raypower.keeper.process import current_process
+from raypower.protocol.messages import (
     Announcement,
     Batch,
     Heartbeat,
@@ -16,10 +20,6 @@ from raypower.cluster.messages import (
     pack,
     unpack,
 )
-from raypower.cluster.node import Node
-from raypower.config import Config, given
-from raypower.keeper.client import KeeperError
-from raypower.keeper.process import Process
 from raypower.report.record import FORMAT
 from tests.fakes import FakeHost, MemoryStore, rapl
 
@@ -86,7 +86,7 @@ class Rig:
                 job.announce()
             for key in self.arbiter.tick(self.now_s):
                 self.nodes[self.keys.index(key)].summon()
-            chronicle.update(self.arbiter, self.now_s)
+            run_records.update(self.arbiter, self.now_s)
             for n in live:
                 self.hosts[n].keeper.sensors.sweep()
                 if n not in self.frozen:
@@ -122,7 +122,7 @@ class RigJob:
 
     def announce(self):
         word = unpack(pack(self.word), Announcement)
-        bulletin = chronicle.announce(self.rig.arbiter, word, self.rig.now_s)
+        bulletin = run_records.announce(self.rig.arbiter, word, self.rig.now_s)
         self.word.received = bulletin.last
         self.word.changes = bulletin.changes
         self.lines += bulletin.lines
@@ -140,7 +140,7 @@ class RigJob:
             attempt=f"{self.spec.id}/{self.attempts}",
             rank=rank,
             world_size=len(self.gpus),
-            process=Process.current(),
+            process=current_process(),
             device=[*self.rig.hosts[self.gpus[rank] // 2].gpus][self.gpus[rank] % 2],
         )
         return self.rig.nodes[self.gpus[rank] // 2].post(Batch(worker=worker, **news))

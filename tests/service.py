@@ -8,11 +8,11 @@ from itertools import count
 
 import psutil
 
-from raypower.control.ledger import Grant, GrantId, Seat
 from raypower.keeper.client import KeeperError, exchange
 from raypower.keeper.folder import LOCK
-from raypower.keeper.messages import Claim, Request
-from raypower.keeper.process import Process
+from raypower.keeper.process import find_process, is_alive
+from raypower.protocol.grants import Grant, GrantId, Seat
+from raypower.protocol.keeper import Claim, Request
 from tests.builders import eventually
 
 CLI = [sys.executable, "-m", "raypower.cli"]
@@ -30,9 +30,9 @@ def running(*command, **options):
 
 def kill_keeper(folder):
     with suppress(FileNotFoundError, ValueError):
-        if keeper := Process.of(int((folder / LOCK).read_text())):
+        if keeper := find_process(int((folder / LOCK).read_text())):
             psutil.Process(keeper.pid).kill()
-            eventually(lambda: not keeper.is_alive())
+            eventually(lambda: not is_alive(keeper))
 
 
 class Service:
@@ -61,7 +61,7 @@ class Service:
         return exchange(self.socket, Request(**fields))
 
     def claim(self, *names, **limits):
-        worker = Process.of(self.worker.pid)
+        worker = find_process(self.worker.pid)
         return self.ask(claim=[Claim(seat=Seat("job", n), worker=worker, **limits) for n in names])
 
     def grant(self, caps_w):

@@ -47,10 +47,10 @@ def up(
     with mistakes(ConfigError):
         settings = given(ClusterConfig.load(config)) if config else None
     with connected(address) as line:
-        from raypower.cluster import client
+        from raypower.client import api
 
-        answer = client.bring_up(line, settings, replace)
-        now = client.await_state(line, client.is_in_force, wait_s)
+        answer = api.bring_up(line, settings, replace)
+        now = api.await_state(line, api.is_in_force, wait_s)
     for text in (*answer.get("notes", ()), *(now["coordinator"] or {}).get("warnings", ())):
         click.echo(plain(f"warning: {text}"), err=True)
     _show(now["budgets"], now["coordinator"], as_json, judge=True)
@@ -72,7 +72,7 @@ def down(force: bool, forget: bool, address: str | None, as_json: bool) -> None:
       raypower down --force
     """
     with connected(address) as line:
-        from raypower.cluster.client import command
+        from raypower.client.api import command
 
         answer = command(line, "restore", {"force": force}, start=True, end=True, forget=forget)
     show_restored(answer, as_json)
@@ -106,14 +106,14 @@ def budget(
       raypower budget job:llama 4400
     """
     with connected(address) as line:
-        from raypower.cluster import client
+        from raypower.client import api
 
         if level and watts:
             limit = None if " ".join(watts).lower() == "none" else " ".join(watts)
-            budgets = client.change_budget(line, level, limit, wall, wait_s)
+            budgets = api.change_budget(line, level, limit, wall, wait_s)
         now = line.state()
         if not watts:
-            budgets = client.budgets_of(now, level)
+            budgets = api.budgets_of(now, level)
     if level and not budgets and not watts:
         raise click.ClickException(f"no level is named {level!r}; `raypower budget` lists them")
     if level and not budgets:

@@ -14,7 +14,7 @@ import click
 from raypower.cli.options import mistakes, plain
 
 if TYPE_CHECKING:
-    from raypower.cluster.client import Line
+    from raypower.client.api import Line
 
 _CONNECT_TIMEOUT_S = 5.0
 _USUAL_PORTS = {"http": 80, "https": 443}
@@ -27,12 +27,12 @@ def connected(address: str | None) -> Iterator["Line"]:
     if address != "auto":
         _check_reachable(address)
     ray = _import_ray()
-    from raypower.cluster.client import DriverLine
+    from raypower.client.api import DriverLine
     from raypower.config import ConfigError
 
     with mistakes(ConfigError):
         if address.startswith(("http://", "https://")):
-            from raypower.cluster.dashboard import DashboardError, DashboardLine
+            from raypower.client.dashboard import DashboardError, DashboardLine
 
             with mistakes(DashboardError):
                 yield DashboardLine(address.rstrip("/"))

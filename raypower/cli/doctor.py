@@ -29,7 +29,7 @@ def doctor(cluster: bool, address: str | None, as_json: bool) -> None:
     if cluster:
         try:
             with connected(address) as line:
-                from raypower.cluster.client import command
+                from raypower.client.api import command
 
                 nodes = list(command(line, "doctor", {})["nodes"].values())
         except click.ClickException as error:

@@ -6,8 +6,8 @@ from rich.text import Text
 
 from raypower.cli.options import plain
 from raypower.cli.tables import milliseconds, number, table
-from raypower.control.diagnosis import WORDS
-from raypower.control.kinds import Kind
+from raypower.measure.diagnosis import WORDS
+from raypower.measure.kinds import Kind
 from raypower.report.fields import Fields
 from raypower.report.summary import describe_changes
 

@@ -40,7 +40,7 @@ def restore(
         raise click.UsageError("--forget-departed is for --cluster")
     if cluster:
         with connected(address) as line:
-            from raypower.cluster.client import command
+            from raypower.client.api import command
 
             answer = command(line, "restore", {"force": force}, start=True, forget=forget)
     else:

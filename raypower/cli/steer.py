@@ -25,7 +25,7 @@ def mode(job: str, new_mode: str, address: str | None, as_json: bool) -> None:
       raypower mode llama observe
     """
     with connected(address) as line:
-        from raypower.cluster.client import change_mode
+        from raypower.client.api import change_mode
 
         now = change_mode(line, job, new_mode, _WAIT_S)
     if not now:
@@ -69,7 +69,7 @@ def resume(job: str, address: str | None, as_json: bool) -> None:
 
 def _tell(verb: str, job: str, address: str | None, as_json: bool) -> None:
     with connected(address) as line:
-        from raypower.cluster.client import command
+        from raypower.client.api import command
 
         job_id = command(line, verb, {"job": job})["job"]
     if as_json:

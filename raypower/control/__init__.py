@@ -9,7 +9,8 @@ from raypower import lazy
 
 if TYPE_CHECKING:
     from raypower.control.controller import Controller
-    from raypower.control.values import Decision, Gpu, Sample
+    from raypower.control.values import Decision, Gpu
+    from raypower.measure.sample import Sample
 
 __all__ = ["Controller", "Decision", "Gpu", "Sample"]
 
@@ -17,6 +18,7 @@ __getattr__ = lazy.names(
     __name__,
     {
         "Controller": "raypower.control.controller",
-        **dict.fromkeys(("Decision", "Gpu", "Sample"), "raypower.control.values"),
+        **dict.fromkeys(("Decision", "Gpu"), "raypower.control.values"),
+        "Sample": "raypower.measure.sample",
     },
 )

@@ -5,8 +5,8 @@ from collections import deque
 
 import numpy as np
 
+from raypower.arrays import Floats
 from raypower.config import Config
-from raypower.control.values import Floats
 
 _STEPS = 30
 _MOVES, _REVERSALS = 8, 6

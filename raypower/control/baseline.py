@@ -1,21 +1,12 @@
 """Blocks of steps at the untuned caps, against which the tuned ones are judged."""
 
-from enum import Enum
-
 import numpy as np
 
-from raypower.control.values import Floats
+from raypower.arrays import Floats
+from raypower.measure.phase import Phase
 
 # Caps that have not arrived after this many steps, and this long, are not coming.
 _PATIENCE_STEPS, _PATIENCE_S = 60, 20.0
-
-
-class Phase(Enum):
-    """Which caps a step ran under."""
-
-    TUNED = "tuned"
-    BASELINE = "baseline"
-    BETWEEN = "between"
 
 
 class Baseline:

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from raypower.arrays import Floats
+from raypower.budget.limits import Limit, Limits
 from raypower.config import Config, ConfigError
-from raypower.control.limits import Limit, Limits
-from raypower.control.values import Floats, Gpu
+from raypower.control.values import Gpu
 
 
 class Outside(NamedTuple):

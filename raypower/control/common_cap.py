@@ -5,12 +5,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from raypower.arrays import Floats
 from raypower.config import Config
-from raypower.control.adaptive import Adaptive
-from raypower.control.baseline import Baseline, Phase
+from raypower.control.adaptive.policy import Adaptive
+from raypower.control.baseline import Baseline
 from raypower.control.bounds import Bounds
-from raypower.control.lateness import Reading, read_unmarked
-from raypower.control.values import Floats, Gpu, Move, Sample, Throttle
+from raypower.control.values import Gpu, Move
+from raypower.measure.lateness import Reading, read_unmarked
+from raypower.measure.phase import Phase
+from raypower.measure.sample import Sample
+from raypower.protocol.telemetry import Throttle
 
 _HALVINGS = 40
 

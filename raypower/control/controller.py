@@ -6,15 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from raypower.arrays import Floats
 from raypower.config import Config, ConfigError, with_changes
-from raypower.control.adaptive import Adaptive
+from raypower.control.adaptive.policy import Adaptive
 from raypower.control.baseline import Baseline
 from raypower.control.bounds import Bounds, Outside
 from raypower.control.common_cap import CommonCap
-from raypower.control.lateness import read, read_unmarked
 from raypower.control.lit_silicon import LitSilicon
-from raypower.control.proof import Proof
-from raypower.control.values import Decision, Floats, Gpu, Sample
+from raypower.control.values import Decision, Gpu
+from raypower.measure.lateness import read, read_unmarked
+from raypower.measure.proof import Proof
+from raypower.measure.sample import Sample
 
 _BOUND_KEYS = ("budget_w", "node_budget_w", "min_cap_w", "max_cap_w")
 # A baseline that moves by more than this share is another baseline.
@@ -22,7 +24,7 @@ SAME_BASELINE = 0.005
 
 
 class Controller:
-    """Places watts among a job's GPUs.
+    """Indices watts among a job's GPUs.
 
     From construction on, `caps_w` is within every floor, ceiling and budget, whatever the
     samples hold. In `observe` mode it stays as found.

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from raypower.arrays import Floats
 from raypower.config import Config
-from raypower.control.baseline import Phase
 from raypower.control.bounds import Bounds
-from raypower.control.lateness import Reading
-from raypower.control.lead import leads_s
-from raypower.control.values import Floats, Gpu, Move
+from raypower.control.values import Gpu, Move
+from raypower.measure.lateness import Reading
+from raypower.measure.lead import leads_s
+from raypower.measure.phase import Phase
 
 
 class LitSilicon:

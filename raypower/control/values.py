@@ -1,16 +1,10 @@
-"""What a controller is given, and what it answers."""
+"""The GPUs that a controller is given, and the decisions that it answers with."""
 
 import math
-from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
-
-Floats = NDArray[np.float64]
-# What holds a GPU's clock down: its cap, its temperature, or its board or chassis.
-Throttle = Literal["power", "thermal", "external"]
+from raypower.arrays import Floats
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,27 +23,6 @@ class Gpu:
                 f"GPU {self.id} needs finite watts with 0 <= min_w <= max_w and cap_w > 0, "
                 f"and has min_w={self.min_w}, max_w={self.max_w}, cap_w={self.cap_w}"
             )
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Sample:
-    """One training step, as all of a job's GPUs saw it.
-
-    `step` counts from the start of the training loop. `marks_s` is `[gpu, mark]`: when each GPU
-    arrived at each mark, counted from the end of the previous step's last collective, and NaN
-    where missing. The other arrays are `[gpu]`. `cap_w` holds the caps in force during the step,
-    which can lag what was asked for. `throttle` holds each GPU's throttle reasons, or None if
-    they are not known.
-    """
-
-    step: int
-    step_s: float
-    marks_s: ArrayLike
-    cap_w: ArrayLike
-    power_w: ArrayLike | None = None
-    clock_mhz: ArrayLike | None = None
-    temp_c: ArrayLike | None = None
-    throttle: Sequence[Collection[Throttle] | None] | None = None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raypower.control.proof import student_t
-from raypower.control.values import Floats
+from raypower.arrays import Floats
+from raypower.measure.proof import student_t
 
 # Neighbouring steps share the machine's moods, so the intervals come from the means of blocks.
 BLOCK_STEPS = 10

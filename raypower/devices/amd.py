@@ -9,15 +9,8 @@ from importlib import import_module
 from typing import Any
 
 from raypower.devices.energy import EnergyCounter
-from raypower.devices.interface import (
-    MOST_W,
-    DeviceError,
-    Refusal,
-    Telemetry,
-    Throttle,
-    if_readable,
-    plausible,
-)
+from raypower.devices.interface import MOST_W, DeviceError, Refusal, if_readable, plausible
+from raypower.protocol.telemetry import Telemetry, Throttle
 
 PREFIX = "AMD-"
 

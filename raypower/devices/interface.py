@@ -3,13 +3,11 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
+from typing import Literal, Protocol, TypeVar
 
-if TYPE_CHECKING:
-    from raypower.devices.cpu import Cpus
+from raypower.protocol.telemetry import Telemetry
 
 T = TypeVar("T")
-Throttle = Literal["power", "thermal", "external"]
 Unit = Literal["W", "MHz"]
 
 # No GPU comes near this. A reading above it is a sentinel, or comes from a mismatched library.
@@ -22,23 +20,6 @@ class DeviceError(Exception):
 
 class Refusal(DeviceError):
     """A failure that trying again will not mend."""
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Telemetry:
-    """A device's sensors. A reading that is missing is None, never zero.
-
-    `energy_j` never decreases while one keeper reads it. `enforced_w` is set only when something
-    outside, such as a BMC, holds the device under its cap.
-    """
-
-    power_w: float | None = None
-    energy_j: float | None = None
-    clock_mhz: float | None = None
-    nominal_mhz: float | None = None
-    temp_c: float | None = None
-    enforced_w: float | None = None
-    throttle: tuple[Throttle, ...] | None = None
 
 
 class Device(Protocol):
@@ -61,20 +42,6 @@ class Device(Protocol):
         """The pids that compute on it, as far as the driver tells."""
 
     def telemetry(self) -> Telemetry: ...
-
-
-class Host(Protocol):
-    """The devices that one keeper can reach."""
-
-    cpus: "Cpus"
-
-    def open(self, device_id: str) -> Device: ...
-
-    def gpu_ids(self) -> list[str]:
-        """Every GPU. One that does not tell its id is listed under one that cannot be opened."""
-
-    def rest(self) -> None:
-        """Let go of the drivers, until a device is next used."""
 
 
 class Limit(Protocol):

@@ -12,7 +12,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from raypower.devices.cpu import Cpus
-from raypower.devices.interface import DeviceError, Telemetry
+from raypower.devices.interface import DeviceError
+from raypower.protocol.telemetry import Telemetry
 from raypower.sim.gpu import MAX_CAP_W, MIN_CAP_W, NOMINAL_MHZ, WAITING_W, GpuModel
 
 # Like an H100's, the power sensor gives a mean over about a second.

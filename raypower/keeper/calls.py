@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
-from raypower.devices.interface import DeviceError, Host
+from raypower.devices.host import Host
+from raypower.devices.interface import DeviceError
 
 T = TypeVar("T")
 

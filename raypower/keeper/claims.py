@@ -6,15 +6,18 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from raypower.control.ledger import CLUSTER, Seat
-from raypower.devices.interface import DeviceError, Host, Refusal
+from raypower.devices.host import Host
+from raypower.devices.interface import DeviceError, Refusal
 from raypower.keeper.calls import Calls
 from raypower.keeper.holds import Holds
 from raypower.keeper.journal import Entry
-from raypower.keeper.messages import Claim
-from raypower.keeper.process import Peer, Process, is_inhabited
+from raypower.keeper.process import Peer, is_inhabited
 from raypower.keeper.rules import Rules
 from raypower.keeper.sensors import Sensors
+from raypower.protocol.grants import Seat
+from raypower.protocol.ids import CLUSTER
+from raypower.protocol.keeper import Claim
+from raypower.protocol.process import Process
 
 Failures = dict[Seat, DeviceError | OSError]
 

@@ -13,14 +13,14 @@ from pathlib import Path
 import msgspec
 
 from raypower.keeper.folder import SOCKET, holding_folder, host_folder, service_socket
-from raypower.keeper.messages import MOST_BYTES, Report, Request
+from raypower.protocol.keeper import MOST_BYTES, Report, Request
 
 _TIMEOUT_S = 10.0
 _START_TIMEOUT_S = 30.0
 _TRIES = 4
 _PACKAGE = Path(__file__).parents[1]
 # The parts of the package that a keeper runs.
-_CODE = ("*.py", "keeper/*.py", "devices/*.py", "control/*.py", "sim/*.py")
+_CODE = ("*.py", "keeper/*.py", "devices/*.py", "protocol/*.py", "sim/*.py")
 
 
 class KeeperError(Exception):

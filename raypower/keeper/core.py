@@ -8,18 +8,21 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from raypower.control.ledger import CLUSTER, Grant, Seat
 from raypower.devices import cpu
-from raypower.devices.interface import DeviceError, Host, Refusal
+from raypower.devices.host import Host
+from raypower.devices.interface import DeviceError, Refusal
 from raypower.keeper.calls import Calls, list_gpus
 from raypower.keeper.claims import Claims, Failures
 from raypower.keeper.holds import Holds, Reading
 from raypower.keeper.journal import Entry, Session, Store
 from raypower.keeper.loan import Loan
-from raypower.keeper.messages import ANOTHER_CLIENT, DeviceReport, Hold, Report, Request, loan_id
-from raypower.keeper.process import Peer, Process
+from raypower.keeper.process import Peer, is_alive
 from raypower.keeper.rules import Rules
 from raypower.keeper.sensors import Sensed, Sensors
+from raypower.protocol.grants import Grant, Seat
+from raypower.protocol.ids import ANOTHER_CLIENT, CLUSTER, loan_id
+from raypower.protocol.keeper import DeviceReport, Hold, Report, Request
+from raypower.protocol.process import Process
 
 _REMEMBERED = 256
 
@@ -40,7 +43,7 @@ class Keeper:
         store: Store,
         host: Host,
         rules: Rules | None = None,
-        is_alive: Callable[[Process], bool] = Process.is_alive,
+        is_alive: Callable[[Process], bool] = is_alive,
         new_calls: Callable[[], Calls] = Calls,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:

@@ -18,10 +18,10 @@ from raypower.devices.registry import Hardware
 from raypower.keeper import folder as folders
 from raypower.keeper import journal
 from raypower.keeper.client import KeeperError, exchange
-from raypower.keeper.messages import Request
 from raypower.keeper.process import boot_id
 from raypower.keeper.restore import places
 from raypower.keeper.rules import LEAST_RANGE_W
+from raypower.protocol.keeper import Request
 
 BUDGET_CHECK = "budget"
 

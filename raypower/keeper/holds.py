@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from raypower.devices import cpu
-from raypower.devices.interface import Cap, DeviceError, Host, Limit, Unit
+from raypower.devices.host import Host
+from raypower.devices.interface import Cap, DeviceError, Limit, Unit
 from raypower.keeper.calls import Calls
 from raypower.keeper.journal import Entry, Journal, Store
 from raypower.keeper.sensors import Sensors

@@ -7,9 +7,10 @@ from typing import Protocol
 import msgspec
 from msgspec import Struct
 
-from raypower.control.ledger import GrantId
 from raypower.durable import DurableFile
-from raypower.keeper.process import Process, boot_id
+from raypower.keeper.process import boot_id
+from raypower.protocol.grants import GrantId
+from raypower.protocol.process import Process
 
 FORMAT = 1
 

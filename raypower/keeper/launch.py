@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from raypower.devices.interface import Host
+from raypower.devices.host import Host
 from raypower.devices.registry import Hardware
 from raypower.devices.simulated import SimulatedHost
 from raypower.keeper import folder as folders

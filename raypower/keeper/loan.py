@@ -3,11 +3,12 @@
 import math
 
 from raypower.devices import cpu
-from raypower.devices.interface import DeviceError, Host, if_readable
+from raypower.devices.host import Host
+from raypower.devices.interface import DeviceError, if_readable
 from raypower.keeper.holds import Holds
 from raypower.keeper.journal import Entry
-from raypower.keeper.messages import DeviceReport, Hold
 from raypower.keeper.sensors import Sensors
+from raypower.protocol.keeper import DeviceReport, Hold
 
 # cpufreq promises no wattage, so how much it can free is known only afterwards.
 _CPUFREQ_MOST_W = 1000.0

@@ -11,42 +11,37 @@ from pathlib import Path
 
 import psutil
 
+from raypower.protocol.process import Process
+
 _SO_PEERGROUPS = 59
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"
 
 
-@dataclass(frozen=True)
-class Process:
-    """`started` is in the kernel's ticks since boot, which setting the clock does not move."""
+def find_process(pid: int) -> Process | None:
+    """None if it has exited."""
+    if sys.platform != "linux":
+        with suppress(psutil.Error):
+            found = psutil.Process(pid)
+            return Process(pid, int(found.create_time())) if found.status() != "zombie" else None
+        return None
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:  # noqa: PTH123 (a third of the cost)
+            fields = file.read().rpartition(b")")[2].split()
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+    # A zombie's other threads may still be running.
+    exited = fields[0] in b"ZX" and int(fields[17]) <= 1
+    return None if exited else Process(pid, int(fields[19]))
 
-    pid: int
-    started: int
 
-    @classmethod
-    def of(cls, pid: int) -> "Process | None":
-        """None if it has exited."""
-        if sys.platform != "linux":
-            with suppress(psutil.Error):
-                found = psutil.Process(pid)
-                return cls(pid, int(found.create_time())) if found.status() != "zombie" else None
-            return None
-        try:
-            with open(f"/proc/{pid}/stat", "rb") as file:  # noqa: PTH123 (a third of the cost)
-                fields = file.read().rpartition(b")")[2].split()
-        except (FileNotFoundError, ProcessLookupError):
-            return None
-        # A zombie's other threads may still be running.
-        exited = fields[0] in b"ZX" and int(fields[17]) <= 1
-        return None if exited else cls(pid, int(fields[19]))
+def current_process() -> Process:
+    process = find_process(os.getpid())
+    assert process
+    return process
 
-    @classmethod
-    def current(cls) -> "Process":
-        process = cls.of(os.getpid())
-        assert process
-        return process
 
-    def is_alive(self) -> bool:
-        return Process.of(self.pid) == self
+def is_alive(process: Process) -> bool:
+    return find_process(process.pid) == process
 
 
 @dataclass(frozen=True)
@@ -82,12 +77,12 @@ class Peer:
     def find_all(self, workers: Collection[Process]) -> dict[Process, Process]:
         """This peer's workers as the keeper sees them, less any that has exited or is another's."""
         if sys.platform != "linux" or not workers:
-            return {worker: worker for worker in workers if worker.is_alive()}
+            return {worker: worker for worker in workers if is_alive(worker)}
         nearby = self.namespace == _namespace("self")
         found = {}
         for pid in {worker.pid for worker in workers} if nearby else psutil.pids():
             with suppress(OSError, KeyError):
-                process = Process.of(pid)
+                process = find_process(pid)
                 for worker in workers:
                     is_coeval = process and process.started == worker.started
                     if process and is_coeval and self._is_own(pid, worker.pid):

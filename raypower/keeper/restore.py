@@ -14,8 +14,8 @@ from raypower.keeper import folder as folders
 from raypower.keeper import journal
 from raypower.keeper.client import KeeperAbsent, KeeperError, exchange
 from raypower.keeper.launch import open_keeper
-from raypower.keeper.messages import Report, Request
 from raypower.keeper.process import Peer
+from raypower.protocol.keeper import Report, Request
 
 # With no keeper running, a call that is not waited for ends with the command. On AMD the calls take
 # turns: 24 of them for 8 GPUs, at up to 0.5 s each.

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from raypower.devices.interface import Device, DeviceError, Refusal
 from raypower.keeper.journal import Entry
-from raypower.keeper.messages import Claim
 from raypower.keeper.process import sees_host_pids
+from raypower.protocol.keeper import Claim
 
 LEAST_RANGE_W = 10.0
 

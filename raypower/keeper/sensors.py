@@ -8,8 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from raypower.devices.energy import CounterCheck
-from raypower.devices.interface import Device, Host, Telemetry, if_readable
+from raypower.devices.host import Host
+from raypower.devices.interface import Device, if_readable
 from raypower.keeper.calls import Calls
+from raypower.protocol.telemetry import Telemetry
 
 log = logging.getLogger(__name__)
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from raypower.devices.interface import Host
+from raypower.devices.host import Host
 from raypower.keeper.core import Keeper
-from raypower.keeper.messages import MOST_BYTES, VERSION, Report, Request
 from raypower.keeper.presence import Presence
 from raypower.keeper.process import Peer
+from raypower.protocol.keeper import MOST_BYTES, VERSION, Report, Request
 
 log = logging.getLogger(__name__)
 

@@ -13,11 +13,11 @@ from torch import nn
 from torch._dynamo import OptimizedModule
 from torch.distributed.device_mesh import DeviceMesh
 
-from raypower.blindness import Blindness
 from raypower.probe.adapters import framework_of
 from raypower.probe.adapters.base import Adapter
 from raypower.probe.adapters.deepspeed import DeepSpeed
 from raypower.probe.adapters.own_loop import OwnLoop
+from raypower.protocol.blindness import Blindness
 
 _PIPELINE_NAME = re.compile(r"(^|_)(pp|pipe\w*)($|_)")
 _GROUP_NAME = re.compile(r"(^|_)(tp|cp|ep|sp|tensor|context|expert)($|_)")

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 
-from raypower.blindness import Blindness
 from raypower.probe.adapters.base import Adapter
 from raypower.probe.clocks import END, Clock
 from raypower.probe.collectives import Collective, world_size
 from raypower.probe.pacing import Pacer
 from raypower.probe.passes import Passes
 from raypower.probe.timeline import BACKWARD_END, FORWARD_END, PASS_START, START, Pauses
+from raypower.protocol.blindness import Blindness
 
 
 class Marker:

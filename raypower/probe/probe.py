@@ -14,7 +14,6 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from raypower.blindness import Blindness
 from raypower.probe import discovery, hooks
 from raypower.probe.adapters.base import Events
 from raypower.probe.clocks import END, Clock, clock_for
@@ -24,6 +23,7 @@ from raypower.probe.optimizers import Optimizers, Turn
 from raypower.probe.pacing import PacedDevice, Pacer
 from raypower.probe.timeline import INNER_MARKS, Stamped, Timing, spaced
 from raypower.probe.watcher import Watcher
+from raypower.protocol.blindness import Blindness
 
 log = logging.getLogger("raypower")
 

@@ -11,8 +11,8 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from raypower.blindness import Blindness
 from raypower.probe.clocks import END, Clock, Times
+from raypower.protocol.blindness import Blindness
 
 # A clock's slots. Those from 1 up are for gradients, or for `raypower.mark()`.
 START = 0

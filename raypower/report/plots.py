@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from raypower.control.values import Floats
+from raypower.arrays import Floats
 from raypower.report.record import Findings, Point, Record
 
 _STYLE: Any = {

@@ -9,8 +9,9 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
-from raypower.control.recent import Picture, Recent
-from raypower.control.values import Floats, Sample
+from raypower.arrays import Floats
+from raypower.measure.sample import Sample
+from raypower.measure.window import Picture, Recent
 
 _SAMPLE_S, _SAMPLE_S_PER_GPU = 2.0, 0.01
 _OVERDUE_SAMPLES = 3

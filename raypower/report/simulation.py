@@ -8,10 +8,10 @@ import numpy as np
 
 from raypower.config import Config, given
 from raypower.control import Decision, Gpu, Sample
-from raypower.control.diagnosis import diagnose
-from raypower.control.kinds import PER_GPU
-from raypower.control.recent import Recent
-from raypower.control.tenant import TenantController
+from raypower.control.tenant_controller import TenantController
+from raypower.measure.diagnosis import diagnose
+from raypower.measure.kinds import PER_GPU
+from raypower.measure.window import Recent
 from raypower.report.record import RecordWriter, header
 from raypower.report.recorder import Recorder
 from raypower.sim.cluster import SimulatedCluster

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from raypower.control.kinds import Kind
+from raypower.measure.kinds import Kind
 from raypower.report.fields import Fields
 from raypower.report.record import Findings, Point, Record
 

@@ -4,7 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from raypower.control.values import Floats, Gpu, Sample, Throttle
+from raypower.arrays import Floats
+from raypower.control.values import Gpu
+from raypower.measure.sample import Sample
+from raypower.protocol.telemetry import Throttle
 from raypower.sim import timeline
 from raypower.sim.fleet import Fleet, Running
 from raypower.sim.scenario import Event, Scenario

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from raypower.control.values import Floats
+from raypower.arrays import Floats
 from raypower.sim.scenario import Scenario
 
 # The expected range of 8 normal values, in standard deviations.

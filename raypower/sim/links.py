@@ -6,8 +6,11 @@ from typing import Protocol
 
 import numpy as np
 
-from raypower.control.ledger import HEARTBEAT_S, Budget, GrantId, Ledger, Seat, Standing
-from raypower.control.values import Decision, Floats, Gpu, Sample
+from raypower.arrays import Floats
+from raypower.budget.ledger import Budget, Ledger, Standing
+from raypower.control.values import Decision, Gpu
+from raypower.measure.sample import Sample
+from raypower.protocol.grants import HEARTBEAT_S, GrantId, Seat
 
 _SENDER_S = 0.5
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from raypower.arrays import Floats
+from raypower.budget.limits import Limit
 from raypower.config import Config
 from raypower.control.bounds import Bounds, Outside
-from raypower.control.limits import Limit
-from raypower.control.values import Floats
 from raypower.sim.cluster import SimulatedCluster
 from raypower.sim.scenario import Scenario
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from raypower.control.values import Floats
+from raypower.arrays import Floats
 
 # A good chip does with its highest cap what a typical one would do with more.
 _SHARES = np.geomspace(0.05, 3, 160)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from raypower.arrays import Floats
 from raypower.config import Config, with_changes
 from raypower.control import Controller, Gpu, Sample
-from raypower.control.values import Floats
 
 
 class PerNode:

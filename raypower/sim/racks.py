@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from raypower.arrays import Floats
+from raypower.budget.allocation import allocate
+from raypower.budget.limits import Limit
 from raypower.config import Config
-from raypower.control.limits import Limit
-from raypower.control.tenant import TenantController
-from raypower.control.tree import allocate
-from raypower.control.values import Floats
+from raypower.control.tenant_controller import TenantController
 from raypower.sim.cluster import SimulatedCluster
 from raypower.sim.links import FixedDelay
 from raypower.sim.scenario import Scenario

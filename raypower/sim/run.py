@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from raypower.arrays import Floats
 from raypower.config import Config
 from raypower.control import Controller, Decision, Gpu, Sample
-from raypower.control.values import Floats
 from raypower.sim.cluster import SimulatedCluster, Truth
 from raypower.sim.links import FixedDelay, Heartbeats, Tuner
 from raypower.sim.scenario import Scenario

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from raypower.control.values import Floats
+from raypower.arrays import Floats
 
 MARKS = 16
 # Shares of a step: the last collective, which nothing hides, and one layer's all-gather.

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 from ray.train.torch import TorchTrainer
 
-from raypower.cluster.messages import JobSpec
 from raypower.config import Config, ConfigError, given, with_changes
 from raypower.control import Gpu
 from raypower.control.bounds import Bounds
+from raypower.protocol.messages import JobSpec
 from raypower.sim.gpu import MAX_CAP_W, MIN_CAP_W
 from raypower.train.driver import announced
 from raypower.train.worker import wrap_loop

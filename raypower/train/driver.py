@@ -8,9 +8,9 @@ from typing import Any
 
 import ray
 
-from raypower.cluster import actors
-from raypower.cluster.coordinator import start_coordinator
-from raypower.cluster.messages import Announcement, Bulletin, JobSpec, Outcome, pack, unpack
+from raypower import actors
+from raypower.coordinator.actor import start_coordinator
+from raypower.protocol.messages import Announcement, Bulletin, JobSpec, Outcome, pack, unpack
 from raypower.report.record import FORMAT
 from raypower.train.record_keeping import StoredRecord
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from pyarrow import fs
 
-from raypower.cluster.messages import JobSpec
+from raypower.protocol.messages import JobSpec
 from raypower.report.record import RecordWriter, header, read_record
 from raypower.report.summary import summarise
 

@@ -4,8 +4,8 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from raypower.cluster.actors import cause_of
-from raypower.cluster.messages import Batch, Receipt, Step, Verdict, Worker
+from raypower.actors import cause_of
+from raypower.protocol.messages import Batch, Receipt, Step, Verdict, Worker
 
 _QUEUE_STEPS = 1024
 _PERIOD_S = 0.5

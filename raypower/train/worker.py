@@ -13,18 +13,19 @@ import ray.train
 import ray.train.torch
 import torch
 
-from raypower.cluster import actors
-from raypower.cluster.agent import start_agent
-from raypower.cluster.coordinator import start_coordinator
-from raypower.cluster.messages import SIMULATED, Batch, JobSpec, Receipt, Step, Worker, pack, unpack
+from raypower import actors
+from raypower.agent.actor import start_agent
 from raypower.config import Config
+from raypower.coordinator.actor import start_coordinator
 from raypower.devices.simulated import SimulatedGpu, occupy
 from raypower.keeper.folder import simulated_folder
-from raypower.keeper.process import Process
+from raypower.keeper.process import current_process
 from raypower.probe import manual
 from raypower.probe.identity import gpu_id
 from raypower.probe.probe import Probe
 from raypower.probe.timeline import Timing
+from raypower.protocol.ids import SIMULATED
+from raypower.protocol.messages import Batch, JobSpec, Receipt, Step, Worker, pack, unpack
 from raypower.train.sender import Sender
 from raypower.train.simulated_pace import SimulatedPace
 
@@ -86,7 +87,7 @@ def _join(job: JobSpec, stack: ExitStack) -> str | None:
         attempt=_attempt_id(job),
         rank=context.get_world_rank(),
         world_size=context.get_world_size(),
-        process=Process.current(),
+        process=current_process(),
         device=device_id,
     )
     agent = actors.Link(functools.partial(start_agent, key, start_coordinator))

@@ -3,7 +3,7 @@ import socket
 import pytest
 
 from raypower.cli import main, render_state, tables
-from raypower.cluster import view
+from raypower.coordinator import view
 from tests.rig import Rig
 
 

@@ -2,11 +2,12 @@
 
 import pytest
 
-from raypower.control.ledger import Grant, GrantId, Seat
 from raypower.devices.cpu import Cpus
-from raypower.keeper.messages import Claim, Request, loan_id
-from raypower.keeper.process import Process
 from raypower.keeper.rules import Rules
+from raypower.protocol.grants import Grant, GrantId, Seat
+from raypower.protocol.ids import loan_id
+from raypower.protocol.keeper import Claim, Request
+from raypower.protocol.process import Process
 from tests.fakes import FakeHost, rapl, write_tree
 
 LOAN = Seat("job", loan_id(""))

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import raypower
-from raypower.blindness import Blindness
+from raypower.protocol.blindness import Blindness
 
 # DDP can be captured only after 11 steps.
 EAGER_STEPS = 12

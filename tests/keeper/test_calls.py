@@ -7,14 +7,15 @@ from functools import partial
 import psutil
 import pytest
 
-from raypower.control.ledger import Grant, GrantId, Seat
-from raypower.devices.interface import Telemetry
 from raypower.keeper import server
 from raypower.keeper.calls import PATIENCE_S, ParallelCalls
 from raypower.keeper.core import Keeper
-from raypower.keeper.messages import Claim, Request
-from raypower.keeper.process import Peer, Process
+from raypower.keeper.process import Peer
 from raypower.keeper.sensors import Sensors
+from raypower.protocol.grants import Grant, GrantId, Seat
+from raypower.protocol.keeper import Claim, Request
+from raypower.protocol.process import Process
+from raypower.protocol.telemetry import Telemetry
 from tests import stand_ins
 from tests.builders import eventually
 from tests.fakes import FakeHost

@@ -3,12 +3,13 @@ import os
 
 import pytest
 
-from raypower.control.ledger import Grant, GrantId, Seat
 from raypower.keeper.core import Keeper
 from raypower.keeper.journal import JournalError, JournalFile
-from raypower.keeper.messages import Claim, Request
-from raypower.keeper.process import Peer, Process
+from raypower.keeper.process import Peer
 from raypower.keeper.rules import Rules
+from raypower.protocol.grants import Grant, GrantId, Seat
+from raypower.protocol.keeper import Claim, Request
+from raypower.protocol.process import Process
 from tests.fakes import Crash, FakeHost
 
 PIDS = {"a": 1, "b": 2}

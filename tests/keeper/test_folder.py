@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from raypower.control.ledger import CLUSTER, Grant, GrantId, Seat
 from raypower.keeper import client
 from raypower.keeper import folder as folders
-from raypower.keeper.messages import Claim, Request
+from raypower.protocol.grants import Grant, GrantId, Seat
+from raypower.protocol.ids import CLUSTER
+from raypower.protocol.keeper import Claim, Request
 from tests.builders import eventually
 from tests.service import kill_keeper
 
@@ -97,7 +98,7 @@ def test_a_restore_on_a_full_disk_works_and_the_next_keeper_does_not_undo_it(hos
 import subprocess, sys
 from pathlib import Path
 from raypower.keeper import client, folder
-from raypower.keeper.messages import Request
+from raypower.protocol.keeper import Request
 from tests.keeper.test_folder import hold_at_400_w
 from tests.service import CLI, kill_keeper
 subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m,mode=700", "tmpfs", Path.home()], check=True)

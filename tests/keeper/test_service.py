@@ -10,11 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from raypower.control.ledger import CLUSTER, Grant, GrantId, Seat
 from raypower.keeper.client import HostKeeper, KeeperError
 from raypower.keeper.folder import host_folder
-from raypower.keeper.messages import MOST_BYTES, Claim, Request
-from raypower.keeper.process import Process
+from raypower.keeper.process import find_process
+from raypower.protocol.grants import Grant, GrantId, Seat
+from raypower.protocol.ids import CLUSTER
+from raypower.protocol.keeper import MOST_BYTES, Claim, Request
 from tests.builders import eventually
 from tests.service import kill_keeper, running
 
@@ -25,14 +26,14 @@ needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="changes user or PID n
 CLIENT = """
 import os, sys
 from pathlib import Path
-from raypower.control.ledger import Grant, GrantId, Seat
+from raypower.protocol.grants import Grant, GrantId, Seat
 from raypower.keeper.client import KeeperError, exchange
-from raypower.keeper.messages import Claim, Request
-from raypower.keeper.process import Process
+from raypower.protocol.keeper import Claim, Request
+from raypower.keeper.process import current_process
 os.setgroups([int(sys.argv[3])]); os.setgid(4000); os.setuid(int(sys.argv[2]))
 path, seat = Path(sys.argv[1]), Seat("job", "GPU-0")
 try:
-    exchange(path, Request(claim=[Claim(seat=seat, worker=Process.current())]))
+    exchange(path, Request(claim=[Claim(seat=seat, worker=current_process())]))
     print(os.getpid(), exchange(path, Request(grant=Grant(GrantId(1, 1), ((seat, 500),)))).refused)
 except KeeperError as error:
     print(error)
@@ -168,7 +169,7 @@ def test_an_agent_stays_with_the_keeper_that_holds_its_devices(nvidia, monkeypat
     monkeypatch.delenv("RAYPOWER_KEEPER_SOCKET")
     seat, agent = Seat("job", A), HostKeeper()
     with service.run() as keeper:
-        request = Request(claim=[Claim(seat=seat, worker=Process.of(keeper.worker.pid))])
+        request = Request(claim=[Claim(seat=seat, worker=find_process(keeper.worker.pid))])
         try:
             agent.ask(request)
             agent.ask(Request(grant=Grant(GrantId(1, 1), ((seat, 500),))))

@@ -4,12 +4,13 @@ import shutil
 
 import pytest
 
-from raypower.control.ledger import Grant, GrantId, Seat
 from raypower.devices.simulated import occupy
 from raypower.keeper import client
 from raypower.keeper.folder import JOURNAL, check_private
-from raypower.keeper.messages import Claim, Request
-from raypower.keeper.process import Process
+from raypower.keeper.process import current_process, find_process, is_alive
+from raypower.protocol.grants import Grant, GrantId, Seat
+from raypower.protocol.keeper import Claim, Request
+from raypower.protocol.process import Process
 from tests.builders import eventually
 from tests.service import kill_keeper, running
 
@@ -25,7 +26,7 @@ def capped(folder):
     """A GPU capped at 500 W, and the worker that it is held for."""
     with running("sleep", 300) as worker, occupy(folder, "node", 0) as gpu:
         seat = Seat("job", gpu.id)
-        client.ask(folder, Request(claim=[Claim(seat=seat, worker=Process.of(worker.pid))]))
+        client.ask(folder, Request(claim=[Claim(seat=seat, worker=find_process(worker.pid))]))
         client.ask(folder, Request(grant=Grant(GrantId(1, 1), ((seat, 500),))))
         assert gpu.cap_w() == 500
         yield gpu, worker
@@ -70,6 +71,6 @@ def test_a_state_folder_that_others_can_write_is_refused(folder):
 
 
 def test_a_reused_pid_is_not_taken_for_the_worker():
-    me = Process.current()
-    assert me.is_alive()
-    assert not Process(me.pid, me.started - 1).is_alive()
+    me = current_process()
+    assert is_alive(me)
+    assert not is_alive(Process(me.pid, me.started - 1))

@@ -9,10 +9,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import raypower
-from raypower.blindness import Blindness
 from raypower.probe import manual
 from raypower.probe.clocks import END, EventClock
 from raypower.probe.probe import Probe
+from raypower.protocol.blindness import Blindness
 from tests.probe.fake_cuda import FakeCuda
 
 LAYERS, LAYER_S, WAIT_S = 20, 0.01, 0.05

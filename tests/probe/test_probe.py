@@ -19,8 +19,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 import raypower
-from raypower.blindness import Blindness
 from raypower.probe.probe import Probe
+from raypower.protocol.blindness import Blindness
 
 pytestmark = [
     pytest.mark.usefixtures("group"),

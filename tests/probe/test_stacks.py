@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from raypower.blindness import Blindness
 from raypower.control import Sample
-from raypower.control.diagnosis import diagnose
-from raypower.control.recent import Recent
+from raypower.measure.diagnosis import diagnose
+from raypower.measure.window import Recent
+from raypower.protocol.blindness import Blindness
 from tests.builders import eventually
 from tests.probe.stacks import BALANCED, FEW_STEPS, UNBALANCED
 from tests.probe.training import PHASE_STEPS, phase_of

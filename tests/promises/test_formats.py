@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from raypower.cluster.saved import SavedFile
+from raypower.coordinator.store import SavedFile
 from raypower.keeper.core import Keeper
 from raypower.keeper.journal import JournalFile
 from raypower.report import page

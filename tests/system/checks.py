@@ -5,7 +5,7 @@ Each exception here is a limit that docs/safety.md states.
 
 from typing import NamedTuple
 
-from raypower.cluster.budget_view import cluster_budgets, job_budgets
+from raypower.coordinator.budget_view import cluster_budgets, job_budgets
 from raypower.devices import cpu
 from tests.system.hosts import CPU_W, HICCUP
 

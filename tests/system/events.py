@@ -11,7 +11,7 @@ from unittest import mock
 
 from raypower import ConfigError
 from raypower.cli.restore import is_restored
-from raypower.cluster import view
+from raypower.coordinator import view
 from tests.system.checks import Broken
 from tests.system.jobs import Job
 from tests.system.world import World

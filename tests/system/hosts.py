@@ -3,15 +3,16 @@
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from raypower.cluster import gpu_names
-from raypower.cluster.saved import SavedFile
-from raypower.devices.interface import DeviceError, Telemetry
+from raypower.coordinator import gpu_names
+from raypower.coordinator.store import SavedFile
+from raypower.devices.interface import DeviceError
 from raypower.keeper import journal
 from raypower.keeper.calls import Calls
 from raypower.keeper.client import KeeperError
 from raypower.keeper.core import Keeper
-from raypower.keeper.messages import Request
 from raypower.keeper.restore import Restoration
+from raypower.protocol.keeper import Request
+from raypower.protocol.telemetry import Telemetry
 from tests.fakes import Crash, TrustingPeer, WatchedCpus, rapl
 
 CPU_W = 300

@@ -1,19 +1,12 @@
 """A job of the whole-system model: its driver, and workers whose pace follows their caps."""
 
-from raypower.cluster import chronicle
-from raypower.cluster.messages import Announcement, Batch, JobSpec, Step, Worker, pack, unpack
-from raypower.keeper.process import Process
+from raypower.coordinator import run_records
+from raypower.protocol.messages import Announcement, Batch, JobSpec, Step, Worker, pack, unpack
+from raypower.protocol.process import Process
 from raypower.report.record import FORMAT
 
 APPETITES = (1.0, 1.1, 1.0, 1.05)
 START_WAIT_S = 60
-
-
-class ModelProcess(Process):
-    running = set()
-
-    def is_alive(self):
-        return self.pid in self.running
 
 
 class Job:
@@ -41,7 +34,7 @@ class Job:
 
     def announce(self):
         word = unpack(pack(self.word), Announcement)
-        bulletin = chronicle.announce(self.world.arbiter, word, self.world.now_s)
+        bulletin = run_records.announce(self.world.arbiter, word, self.world.now_s)
         self.word.received = bulletin.last
         self.word.changes = bulletin.changes
 
@@ -51,8 +44,8 @@ class Job:
         self.began_s = self.world.now_s
         self.verdicts = {}
         self.problem = None
-        self.workers = [ModelProcess(next(self.world.numbers), 1) for _ in self.gpus]
-        ModelProcess.running.update(worker.pid for worker in self.workers)
+        self.workers = [Process(next(self.world.numbers), 1) for _ in self.gpus]
+        self.world.running_pids.update(worker.pid for worker in self.workers)
 
     def take_turn(self):
         """The workers wait for their verdicts as real ones do, and then take a step each turn."""
@@ -90,7 +83,7 @@ class Job:
 
     def kill_workers(self):
         self.world.checks.release_job(self)
-        ModelProcess.running.difference_update(worker.pid for worker in self.workers)
+        self.world.running_pids.difference_update(worker.pid for worker in self.workers)
         self.workers = []
 
     def kill(self):
@@ -103,9 +96,9 @@ class Job:
             self.post(rank, ended=True)
         self.kill_workers()
         # They outlive their loops for a moment.
-        ModelProcess.running.update(workers)
+        self.world.running_pids.update(workers)
         self.world.run(rounds)
-        ModelProcess.running.difference_update(workers)
+        self.world.running_pids.difference_update(workers)
         self.word.outcome = "finished"
         self.announce()
         self.kill()

@@ -5,11 +5,11 @@ import logging
 import pytest
 from msgspec.structs import replace
 
-from raypower.cluster import membership
-from raypower.cluster.commands import Commands
-from raypower.cluster.sites import Site
+from raypower.budget import ledger
 from raypower.config import Config
-from raypower.control import ledger
+from raypower.coordinator import membership
+from raypower.coordinator.commands import Commands
+from raypower.coordinator.nodes import Site
 from tests.system.checks import Broken
 from tests.system.events import survive
 
@@ -67,7 +67,7 @@ def parse_a_newer_jobs_settings_in_restore(patch):
 
 
 def take_a_failed_claim_as_final(patch):
-    patch.setattr("raypower.cluster.sites.RETRY_S", 0)
+    patch.setattr("raypower.coordinator.nodes.RETRY_S", 0)
 
 
 @pytest.mark.slow

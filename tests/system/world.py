@@ -5,16 +5,16 @@ from contextlib import suppress
 from functools import partial
 from itertools import count
 
+from raypower.agent.node import Node
 from raypower.cli.restore import is_restored
-from raypower.cluster import chronicle, relay
-from raypower.cluster.arbiter import Arbiter
-from raypower.cluster.commands import Commands
-from raypower.cluster.messages import Heartbeat, Reply, pack, unpack
-from raypower.cluster.node import Node
+from raypower.client import relay
+from raypower.coordinator import run_records
+from raypower.coordinator.arbiter import Arbiter
+from raypower.coordinator.commands import Commands
 from raypower.keeper.client import KeeperError
+from raypower.protocol.messages import Heartbeat, Reply, pack, unpack
 from tests.system.checks import Checks
 from tests.system.hosts import Host, SavedOnDisk
-from tests.system.jobs import ModelProcess
 
 HOSTS, GPUS_EACH = 4, 2
 ROUND_S = 1.0
@@ -45,7 +45,7 @@ class World:
         # Heartbeats that are still on their way, and nodes that Ray has not yet found dead.
         self.late = []
         self.undead = {}
-        ModelProcess.running.clear()
+        self.running_pids = set()
         is_mixed = self.random.random() < 0.5
         is_amd = self.random.random() < 0.25
         self.hosts = [
@@ -65,7 +65,7 @@ class World:
         return self.now_s
 
     def is_alive(self, process):
-        return process.pid in ModelProcess.running
+        return process.pid in self.running_pids
 
     @property
     def live(self):
@@ -100,7 +100,7 @@ class World:
     def tick(self):
         self.take_census()
         needed = self.arbiter.tick(self.now_s)
-        chronicle.update(self.arbiter, self.now_s)
+        run_records.update(self.arbiter, self.now_s)
         for host in self.live:
             if host.key in needed:
                 self.agent_of(host).summon()
@@ -108,7 +108,8 @@ class World:
     def agent_of(self, host):
         if host.agent is None:
             ask = partial(self._ask_keeper, host)
-            host.agent = Node(host.key, host.name, ask, partial(self._send, host), host.boot_id)
+            send = partial(self._send, host)
+            host.agent = Node(host.key, host.name, ask, send, host.boot_id, self.is_alive)
         return host.agent
 
     def beat(self, host):

@@ -1,6 +1,6 @@
 import threading
 
-from raypower.cluster.messages import Receipt, Verdict
+from raypower.protocol.messages import Receipt, Verdict
 from raypower.train.sender import Sender
 from tests.builders import eventually
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from torch import nn
 
-from raypower.blindness import Blindness
 from raypower.probe.hooks import Undo
+from raypower.protocol.blindness import Blindness
 
 
 class Events(NamedTuple):

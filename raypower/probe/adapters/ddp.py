@@ -5,9 +5,9 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from raypower.blindness import Blindness
 from raypower.probe.adapters.base import Adapter
 from raypower.probe.collectives import world_size
+from raypower.protocol.blindness import Blindness
 
 
 class Ddp(Adapter):

@@ -11,10 +11,10 @@ from typing import Any
 
 from torch import nn
 
-from raypower.blindness import Blindness
 from raypower.probe import hooks
 from raypower.probe.adapters.base import Adapter, Events
 from raypower.probe.collectives import world_size
+from raypower.protocol.blindness import Blindness
 
 _ENGINE = "deepspeed.runtime.engine"
 _GATHERER = "deepspeed.runtime.zero.partitioned_param_coordinator"

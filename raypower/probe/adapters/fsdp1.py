@@ -6,10 +6,10 @@ from typing import Any
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_sharded_data_parallel
 
-from raypower.blindness import Blindness
 from raypower.probe import hooks
 from raypower.probe.adapters.base import Adapter, Events
 from raypower.probe.collectives import world_size
+from raypower.protocol.blindness import Blindness
 
 
 class Fsdp1(Adapter):

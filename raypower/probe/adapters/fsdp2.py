@@ -5,10 +5,10 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from raypower.blindness import Blindness
 from raypower.probe import hooks
 from raypower.probe.adapters.base import Adapter, Events
 from raypower.probe.collectives import world_size
+from raypower.protocol.blindness import Blindness
 
 
 class Fsdp2(Adapter):

@@ -3,8 +3,8 @@
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from raypower.blindness import Blindness
 from raypower.probe.adapters.base import Adapter
+from raypower.protocol.blindness import Blindness
 
 
 class OwnLoop(Adapter):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from raypower.control.values import Floats
+from raypower.arrays import Floats
 from raypower.report.fields import Fields
 from raypower.report.traces import files
 from raypower.report.traces.files import TraceError

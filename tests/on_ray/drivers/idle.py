@@ -6,8 +6,8 @@ import time
 import ray
 
 import raypower
-from raypower.cluster import actors
-from raypower.cluster.coordinator import Coordinator
+from raypower import actors
+from raypower.coordinator.actor import Coordinator
 
 ray.init()
 node = ray.get_runtime_context().get_node_id()

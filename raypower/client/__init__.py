@@ -1,0 +1,1 @@
+"""Queries and commands, from a Ray driver or through Ray's dashboard."""

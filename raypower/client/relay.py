@@ -1,0 +1,99 @@
+"""Takes one request to the coordinator, from a Ray driver.
+
+From a laptop, this file's own text is submitted as a job. So it must need no raypower on the
+cluster, unless it has to start a coordinator.
+"""
+
+import json
+import os
+import time
+from contextlib import suppress
+from typing import Any
+
+REQUEST_VARIABLE = "RAYPOWER_REQUEST"
+ANSWER_MARK = "raypower-answer "
+
+_TIMEOUT_S = 60.0
+
+
+def send(request: dict[str, Any]) -> dict[str, Any]:
+    """`start` starts a coordinator if there is none, `replace` always, and `end` ends it after."""
+    import ray
+
+    try:
+        handle = _coordinator(request)
+        answer: dict[str, Any] = (
+            ray.get(handle.command.remote(request=request), timeout=_TIMEOUT_S)
+            if handle
+            else _installed().examine_cluster()
+        )
+    except (ValueError, ImportError) as error:
+        return {"error": str(error)}
+    except ray.exceptions.RayError as error:
+        return {"error": f"the coordinator does not answer ({type(error).__name__}); try again"}
+    deadline_s = time.monotonic() + _TIMEOUT_S
+    for node, task in answer.get("nodes", {}).items():
+        try:
+            answer["nodes"][node] = ray.get(task, timeout=max(0.1, deadline_s - time.monotonic()))
+        except ray.exceptions.RayError as error:
+            cause = f"node {node[:8]} did not answer ({type(error).__name__}); run this on the node"
+            answer["nodes"][node] = {"host": node[:8], "errors": [cause]}
+    if request.get("verb") == "restore" and "nodes" in answer:
+        _confirm(handle, request, answer)
+    if request.get("end") and "error" not in answer and not answer.get("stays"):
+        ray.kill(handle, no_restart=True)
+    return answer
+
+
+def restored_hosts(nodes: dict[str, dict[str, Any]]) -> list[tuple[str, list[str]]]:
+    """Takes the GPUs out of each node's outcome, and returns those of the nodes restored."""
+    hosts = []
+    for node in nodes.values():
+        gpus = node.pop("gpus", [])
+        if not node["errors"] and all(device["done"] for device in node["devices"]):
+            hosts.append((node["host"], gpus))
+    return hosts
+
+
+def _confirm(handle: Any, request: dict[str, Any], answer: dict[str, Any]) -> None:
+    """Tell the coordinator which hosts are restored, so that it names only the others."""
+    import ray
+
+    arguments = {"hosts": restored_hosts(answer["nodes"]), "forget": bool(request.get("forget"))}
+    confirmation = request | {"verb": "restored", "arguments": arguments}
+    with suppress(ray.exceptions.RayError):
+        rest = ray.get(handle.command.remote(request=confirmation), timeout=_TIMEOUT_S)
+        answer["departed"] = rest.get("departed", answer["departed"])
+        answer["stays"] = rest.get("stays")
+
+
+def _coordinator(request: dict[str, Any]) -> Any:
+    """`doctor` makes do with None: a coordinator that starts takes up its saved budgets."""
+    import ray
+
+    if request.get("replace"):
+        return _installed().replace_coordinator()
+    try:
+        return ray.get_actor("coordinator", namespace="raypower")
+    except ValueError:
+        if request.get("verb") == "doctor":
+            return None
+        if not request.get("start"):
+            raise ValueError("no raypower coordinator runs: no job is attached") from None
+    return _installed().start_coordinator()
+
+
+def _installed() -> Any:
+    try:
+        # Every release has this module.
+        from raypower.cluster import coordinator
+    except ImportError:
+        raise ImportError("this needs raypower installed on the cluster's head node") from None
+    return coordinator
+
+
+if __name__ == "__main__":
+    import ray
+
+    ray.init(log_to_driver=False)
+    print(f"\n{ANSWER_MARK}{json.dumps(send(json.loads(os.environ[REQUEST_VARIABLE])))}")

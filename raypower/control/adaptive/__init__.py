@@ -1,0 +1,1 @@
+"""The default policy. Begin with `policy`, which names the other parts."""

@@ -1,0 +1,76 @@
+"""Finds the GPUs that have no use for more watts, and those that do not use the ones they have."""
+
+import numpy as np
+
+from raypower.arrays import Flags, Floats
+from raypower.measure.lateness import Reading
+
+# A cap this far above the mean draw may still clip bursts. It is farther if no throttle reason
+# says that the cap is idle.
+_ABOVE_DRAW, _ABOVE_DRAW_UNTOLD = 1.04, 1.12
+# A raise is judged once it is this large in ln(cap), and useless under this elasticity.
+_JUDGED_RAISE, _USELESS = 0.05, 0.04
+_JUDGED_STEPS = 3
+_FIRST_BAR_STEPS = 40
+
+
+class Headroom:
+    """Believes throttle reasons where there are any, and otherwise what a raise did."""
+
+    def __init__(self, count: int) -> None:
+        # The cap above which a GPU is guessed to run no faster, until a cut has tested that.
+        self.reach_w: Floats = np.full(count, np.inf)
+        self._tested: Flags = np.zeros(count, dtype=bool)
+        self._bar_w: Floats = np.full(count, np.inf)
+        self._bar_until = np.zeros(count)
+        self._bar_steps = np.full(count, float(_FIRST_BAR_STEPS))
+        # Rows: cap, draw, clock, arrival, temperature. Means since the caps last changed.
+        self._now: Floats = np.full((5, count), np.nan)
+        self._before_raise: Floats = self._now.copy()
+        self._steps = 0
+
+    def see(self, reading: Reading, moved: bool) -> None:
+        row = np.array(
+            [reading.cap_w, reading.power_w, reading.clock_mhz, reading.arrival_s, reading.temp_c]
+        )
+        if moved:
+            rising = reading.cap_w >= self._now[0]
+            self._tested |= (
+                ~rising & (reading.cap_w <= 1.02 * self.reach_w) & (self.reach_w < np.inf)
+            )
+            fresh = rising & np.isnan(self._before_raise[0])
+            self._before_raise[:, fresh] = self._now[:, fresh]
+            self._before_raise[:, ~rising] = np.nan
+            self._steps = 0
+        self._steps += 1
+        mean = self._now + (row - self._now) / min(self._steps, 20)
+        self._now = np.where(np.isnan(mean), row, mean)
+
+    def update(self, reading: Reading, last: Flags, noise: float) -> Floats:
+        """The highest cap that each GPU has a use for. `last` marks those that hold the step."""
+        told, capped = reading.throttled_by("power")
+        self._guess_reach(reading, told, capped)
+        if self._steps >= _JUDGED_STEPS:
+            self._judge_raises(reading.step, ~told, last, noise)
+        self._bar_w[(reading.step >= self._bar_until) | capped] = np.inf
+        self.reach_w = np.minimum(self.reach_w, self._bar_w)
+        return np.where(told & ~capped, reading.cap_w, self._bar_w)
+
+    def _guess_reach(self, reading: Reading, told: Flags, capped: Flags) -> None:
+        free = told & ~reading.throttled_by("thermal", "external")[1]
+        guess_w = self._now[1] * np.where(free, _ABOVE_DRAW, _ABOVE_DRAW_UNTOLD)
+        idle = (guess_w < reading.cap_w) & ~capped & ~self._tested
+        self.reach_w = np.where(idle, guess_w, np.inf)
+
+    def _judge_raises(self, step: int, untold: Flags, last: Flags, noise: float) -> None:
+        cap, _, clock, arrival, _ = np.log(self._now / self._before_raise)
+        # With no clock to go by, only a GPU that waits for no other shows its own speed.
+        gained = np.where(np.isnan(clock) & last, 2 * np.sqrt(noise / self._steps) - arrival, clock)
+        heating = self._now[4] - self._before_raise[4] > 3
+        judged = (cap > _JUDGED_RAISE) & untold
+        useless = judged & (gained < _USELESS * cap) & ~heating
+        self._bar_w[useless] = self._before_raise[0, useless]
+        # Something else may have slowed it just then, so it is tried again, ever more seldom.
+        self._bar_until[useless] = step + self._bar_steps[useless]
+        self._bar_steps[useless] *= 4
+        self._before_raise[:, useless | (judged & (gained > 3 * _USELESS * cap))] = np.nan

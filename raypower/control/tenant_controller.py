@@ -1,0 +1,139 @@
+"""A controller as the budget tree needs it: one that states its demand and takes its shares."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from raypower.arrays import Floats, Indices
+from raypower.budget.allocation import Demand
+from raypower.budget.limits import Limit
+from raypower.config import Config
+from raypower.control.bounds import Bounds
+from raypower.control.common_cap import CommonCap
+from raypower.control.controller import SAME_BASELINE, Controller
+from raypower.control.values import Gpu
+
+
+class TenantController(Controller):
+    """With `start_w`, it goes on from an earlier controller's caps, once it has shares.
+
+    `learned_under_w` is the sum of that controller's baseline, if the job has restarted since.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        gpus: Sequence[Gpu],
+        start_w: Floats | None = None,
+        learned_under_w: float | None = None,
+    ) -> None:
+        super().__init__(config, gpus)
+        self._learned_under_w = learned_under_w
+        self._start_w = start_w
+        self._own: tuple[object, Bounds] | None = None
+        self.has_shares = self.is_resumed = False
+
+    @property
+    def shares(self) -> Sequence[Limit]:
+        return self._outside.shares
+
+    @property
+    def bounds(self) -> Bounds:
+        return self._bounds
+
+    @property
+    def tuned_w(self) -> Floats:
+        """The caps wanted outside the baseline's blocks."""
+        return self._tuned_w
+
+    @property
+    def baseline_w(self) -> Floats:
+        return self._baseline.caps_w
+
+    @property
+    def unspent_slowdown(self) -> float:
+        """Once `gpu-red` has moved the caps, the steps have had their slowdown."""
+        is_spent = self._config.mode == "gpu-red" and self._has_moved
+        return 0.0 if is_spent else self._config.max_slowdown
+
+    def set_shares(self, shares: Sequence[Limit]) -> None:
+        self._bind(self._config, self._outside._replace(shares=shares))
+        if not (self.has_shares or self._suits_baseline()):
+            self._start_w = None
+        if self._start_w is not None and not self.has_shares:
+            fitted_w = self._bounds.fit(self._start_w)
+            if np.abs(fitted_w - self._baseline.caps_w).max() >= 1:
+                self._tuned_w, self._has_moved, self.is_resumed = fitted_w, True, True
+                self._policy.resume()
+        self.has_shares = True
+
+    @property
+    def is_uniform(self) -> bool:
+        return isinstance(self._policy, CommonCap)
+
+    def set_uniform(self, is_uniform: bool) -> None:
+        """Change to one cap for all, or to one for each GPU, and begin again from the baseline."""
+        if is_uniform:
+            self._policy = CommonCap(self._config, self._gpus, self._baseline)
+        else:
+            self._policy = self._balancing_policy(self._config)
+        # A common cap that an earlier controller found still holds.
+        if is_uniform and self.is_resumed and self._has_moved and self._is_level():
+            self._policy.resume()
+        else:
+            self.untune()
+
+    def untune(self) -> bool:
+        """Go back to the baseline. Returns whether that is a change."""
+        had_moved, self._has_moved, self._tuned_w = self._has_moved, False, self._baseline.caps_w
+        return had_moved
+
+    def pin(self, pinned_w: Mapping[int, float]) -> bool:
+        """These GPUs' caps cannot be moved. Returns whether that is news."""
+        if pinned_w == self._outside.pinned_w:
+            return False
+        self._bind(self._config, self._outside._replace(pinned_w=pinned_w))
+        return True
+
+    def _suits_baseline(self) -> bool:
+        """Caps learned with fewer watts would start it slow. For gpu-red, so would any others."""
+        if self._learned_under_w is None:
+            return True
+        change = float(self._baseline.caps_w.sum()) / self._learned_under_w - 1
+        return (abs(change) if self._config.mode == "gpu-red" else change) <= SAME_BASELINE
+
+    @property
+    def pinned_w(self) -> Mapping[int, float]:
+        return self._outside.pinned_w
+
+    def has_room_for(self, stuck_w: Mapping[int, float]) -> bool:
+        """Whether its caps fit every limit even if these GPUs stay as high as they are."""
+        caps_w = self.caps_w
+        for index, cap_w in stuck_w.items():
+            caps_w[index] = max(caps_w[index], cap_w)
+        return bool(np.allclose(self._bounds.limits.shed(caps_w, self._bounds.floor_w), caps_w))
+
+    def _is_level(self) -> bool:
+        level_w = np.clip(self._tuned_w.max(), self._bounds.floor_w, self._baseline.caps_w)
+        return bool(np.abs(self._tuned_w - level_w).max() <= 1)
+
+    def demand(self, places: Indices) -> Demand:
+        """`places` are those of its GPUs in the tree."""
+        key = (self._config, self._outside.credit_w, self._outside.pinned_w)
+        if self._own is None or self._own[0] != key:
+            self._own = key, Bounds(self._config, self._gpus, self._outside._replace(shares=()))
+        own, wish_w = self._own[1], None
+        # gpu-red keeps room for its baseline: a share that followed its caps would ratchet down.
+        if self._config.mode != "gpu-red":
+            wish_w = self._policy.wish_w(own)
+            if wish_w is None and self._start_w is not None and self._config.policy == "adaptive":
+                wish_w = own.fit(self._start_w)
+        wish_w = own.fit(self._found_w) if wish_w is None else wish_w
+        return Demand(
+            gpus=places,
+            floor_w=own.floor_w,
+            wish_w=wish_w,
+            most_w=np.maximum(own.fit(own.ceiling_w), wish_w),
+            priority=self._config.priority,
+            guaranteed_w=self._config.min_budget_w or 0.0,
+        )

@@ -1,0 +1,1 @@
+"""The cluster's one actor, which shares out the watts. Only `actor` and `gauges` need Ray."""

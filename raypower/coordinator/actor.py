@@ -1,0 +1,227 @@
+"""The coordinator actor: one per cluster, on the head node."""
+
+import gc
+import inspect
+import logging
+import secrets
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import ray
+
+import raypower
+from raypower import actors
+from raypower.actors import COORDINATOR, STATE_FILE
+from raypower.agent.actor import start_agent
+from raypower.config import ConfigError
+from raypower.coordinator import change_log, gpu_names, run_records, store, view
+from raypower.coordinator.arbiter import Arbiter
+from raypower.coordinator.commands import Commands
+from raypower.coordinator.gauges import ClusterGauges
+from raypower.devices.registry import Hardware
+from raypower.keeper.calls import ParallelCalls, list_gpus
+from raypower.keeper.doctor import examine_node
+from raypower.keeper.folder import check_private, former_roots, state_root
+from raypower.keeper.process import boot_id
+from raypower.keeper.restore import restore_node
+from raypower.protocol.grants import HEARTBEAT_S
+from raypower.protocol.ids import short_boot
+from raypower.protocol.messages import PROTOCOL, Announcement, Heartbeat, mismatch, pack, unpack
+
+log = logging.getLogger(__name__)
+
+_IDLE_EXIT_S = 300.0
+_TICK_S = 0.5
+# The share of its time that it gives to each of its chores, however large the cluster.
+_CHORE_SHARE = 0.025
+_VERBS = ("up", "budget", "mode", "pause", "resume", "restore", "restored")
+
+
+class Coordinator:
+    """Unless `raypower up` made it lasting, it exits when no job has called for some minutes."""
+
+    def __init__(self, starter: str = "", idle_exit_s: float = _IDLE_EXIT_S) -> None:
+        self._starter, self._idle_exit_s = starter, idle_exit_s
+        self._lock = threading.Lock()
+        self._used_s = time.monotonic()
+        logs = _log_folder()
+        change_log.keep_in(logs)
+        former = [root / store.FOLDER for root in former_roots()]
+        # The off switch must work even if this cannot be made. Saving then fails, and says so.
+        with suppress(OSError):
+            check_private(state_root())
+        file = store.SavedFile(state_root() / store.FOLDER, former)
+        # The time is an epoch above that of most coordinators whose state was lost.
+        self._arbiter = Arbiter(file, time.time_ns() // 1000, self._used_s)
+        self._gauges = ClusterGauges()
+        self._state_path = logs / STATE_FILE
+        self._summoned_s: dict[str, float] = {}
+        # What is imported lives for good, and heartbeats make many objects but no cycles.
+        gc.freeze()
+        gc.set_threshold(100_000, 10, 10)
+        threading.Thread(target=self._do_chores, daemon=True).start()
+
+    def state(self) -> dict[str, Any]:
+        with self._lock:
+            return view.describe(self._arbiter, time.monotonic())
+
+    def heartbeat(self, packed: bytes) -> bytes:
+        heartbeat = unpack(packed, Heartbeat)
+        with self._lock:
+            self._used_s = time.monotonic()
+            return pack(self._arbiter.heartbeat(heartbeat, self._used_s))
+
+    def announce(self, packed: bytes) -> bytes:
+        announcement = unpack(packed, Announcement)
+        with self._lock:
+            self._used_s = time.monotonic()
+            return pack(run_records.announce(self._arbiter, announcement, self._used_s))
+
+    def command(self, request: dict[str, Any]) -> dict[str, Any]:
+        """Answers with plain values: an `error`, or the result. `nodes` has a task's for each."""
+        verb, arguments = request.get("verb"), request.get("arguments", {})
+        if request.get("protocol") != PROTOCOL:
+            return {"error": mismatch(request.get("protocol"))}
+        if verb == "identify":
+            return {"starter": self._starter}
+        if verb == "doctor":
+            return examine_cluster()
+        try:
+            if verb not in _VERBS:
+                raise TypeError(f"it knows no command {verb!r}")
+            inspect.signature(getattr(Commands, verb)).bind(None, **arguments)
+        except TypeError as error:
+            return {
+                "error": f"the coordinator runs raypower {raypower.__version__}, and {error}; "
+                "upgrade it with `raypower up --replace`"
+            }
+        self._take_census()
+        try:
+            with self._lock:
+                self._used_s = time.monotonic()
+                answer = getattr(Commands(self._arbiter, self._used_s), verb)(**arguments)
+        except ConfigError as error:
+            return {"error": str(error)}
+        self._tick()
+        self._publish()
+        if verb == "restore":
+            answer["nodes"] = _on_every_node(_restore_here, answer["force"])
+        return dict(answer)
+
+    def _do_chores(self) -> None:
+        periods_s = {
+            self._take_census: 2.0,
+            self._tick: _TICK_S,
+            self._publish: 2.0,
+            self._export: 5.0,
+        }
+        due_s = dict.fromkeys(periods_s, 0.0)
+        while self._is_needed():
+            for chore, period_s in periods_s.items():
+                if time.monotonic() >= due_s[chore]:
+                    began_s = time.thread_time()
+                    try:
+                        chore()
+                    except Exception:
+                        log.exception("raypower: a chore of the coordinator failed")
+                    spent_s = time.thread_time() - began_s
+                    due_s[chore] = time.monotonic() + max(period_s, spent_s / _CHORE_SHARE)
+            time.sleep(_TICK_S / 4)
+        self._leave()
+
+    def _is_needed(self) -> bool:
+        is_in_use = time.monotonic() - self._used_s < self._idle_exit_s
+        return is_in_use or bool(self._arbiter.administration or self._arbiter.unsaved_risk)
+
+    def _take_census(self) -> None:
+        nodes = actors.live_nodes()
+        census = {n["NodeID"]: (n.get("Labels", {}), "GPU" in n["Resources"]) for n in nodes}
+        with self._lock:
+            self._arbiter.take_census(census)
+
+    def _tick(self) -> None:
+        with self._lock:
+            now_s = time.monotonic()
+            needed = self._arbiter.tick(now_s)
+            run_records.update(self._arbiter, now_s)
+            sites = self._arbiter.sites
+            quiet = [n for n in needed if n not in sites or now_s - sites[n].heard_s > HEARTBEAT_S]
+            self._summoned_s = {n: at_s for n, at_s in self._summoned_s.items() if now_s - at_s < 5}
+            quiet = [node for node in quiet if node not in self._summoned_s]
+            self._summoned_s |= dict.fromkeys(quiet, now_s)
+        for node in quiet:
+            self._summon(node)
+
+    def _summon(self, node: str) -> None:
+        start_agent(node, start_coordinator).summon.remote()
+
+    def _publish(self) -> None:
+        """Ray's dashboard serves the files in its log folder, and has no way to call an actor."""
+        with suppress(OSError):
+            draft = self._state_path.with_suffix(f".{threading.get_ident()}")
+            draft.write_bytes(msgspec.json.encode(self.state()))
+            draft.replace(self._state_path)
+
+    def _export(self) -> None:
+        with self._lock:
+            self._gauges.show(self._arbiter, time.monotonic())
+
+    def _leave(self) -> None:
+        self._state_path.unlink(missing_ok=True)
+        actors.exit_for_good()
+
+
+def start_coordinator(starter: str = "") -> Any:
+    """A handle to the coordinator, which is started if it is missing."""
+    try:
+        return ray.get_actor(COORDINATOR, namespace=actors.NAMESPACE)
+    except ValueError:
+        head = max(actors.live_nodes(), key=lambda n: "node:__internal_head__" in n["Resources"])
+        return actors.get_or_start(
+            Coordinator, COORDINATOR, head["NodeID"], starter, max_restarts=-1
+        )
+
+
+def replace_coordinator() -> Any:
+    """End the coordinator, and start one with the caller's code. An agent may get in first."""
+    starter, request = secrets.token_hex(8), {"protocol": PROTOCOL, "verb": "identify"}
+    for _ in range(5):
+        with suppress(ValueError):
+            ray.kill(ray.get_actor(COORDINATOR, namespace=actors.NAMESPACE), no_restart=True)
+        with suppress(ray.exceptions.RayActorError):
+            handle = start_coordinator(starter)
+            if (
+                ray.get(handle.command.remote(request=request), timeout=60).get("starter")
+                == starter
+            ):
+                return handle
+        time.sleep(0.2)
+    raise ConfigError("running jobs keep starting a coordinator of their own; try again")
+
+
+def examine_cluster() -> dict[str, Any]:
+    return {"nodes": _on_every_node(examine_node)}
+
+
+def _restore_here(force: bool) -> dict[str, Any]:
+    """Also names the host's GPUs, by which a host that has come back to Ray is recognised."""
+    outcome = restore_node(force, whole_host=False)
+    boot = short_boot(boot_id())
+    names = list_gpus(Hardware(), ParallelCalls())
+    return outcome | {"gpus": [gpu_names.qualified(name, boot) for name in names]}
+
+
+def _log_folder() -> Path:
+    own = ray.get_runtime_context().get_node_id()
+    [node] = [node for node in actors.live_nodes() if node["NodeID"] == own]
+    return Path(node["RayletSocketName"]).parents[1] / "logs"
+
+
+def _on_every_node(function: Any, *arguments: Any) -> dict[str, Any]:
+    task = ray.remote(function)
+    nodes = [node["NodeID"] for node in actors.live_nodes()]
+    return {node: task.options(**actors.placed_on(node)).remote(*arguments) for node in nodes}

@@ -1,0 +1,41 @@
+"""Gives each GPU a name that no GPU of another host has.
+
+A UUID is one already. An AMD GPU goes by its PCI address, which like hosts have in common.
+"""
+
+from raypower.devices import amd
+from raypower.protocol.grants import Seat
+from raypower.protocol.messages import Heartbeat, Reply
+
+
+def qualified(name: str, boot: str) -> str:
+    """The id of the host's boot is the same in all its pods, as the host's name is not."""
+    return f"{name}@{boot}" if name.startswith(amd.PREFIX) else name
+
+
+def bare(name: str) -> str:
+    """The name by which the GPU's own host knows it."""
+    return name.partition("@")[0] if name.startswith(amd.PREFIX) else name
+
+
+def aliases(name: str, host: str) -> set[str]:
+    """The names by which to recognise a GPU, also after its host has rebooted."""
+    return {name, qualified(bare(name), host)}
+
+
+def qualify(heartbeat: Heartbeat, boot: str) -> None:
+    for crew in heartbeat.crews:
+        for member in crew.members:
+            member.device = member.device and qualified(member.device, boot)
+    if report := heartbeat.report:
+        report.devices = {qualified(name, boot): d for name, d in report.devices.items()}
+        report.listed = report.listed and [qualified(name, boot) for name in report.listed]
+        report.refused = [(Seat(o, qualified(n, boot)), why) for (o, n), why in report.refused]
+        report.retryable = [Seat(owner, qualified(n, boot)) for owner, n in report.retryable]
+
+
+def unqualify(reply: Reply) -> None:
+    reply.adopt = [bare(name) for name in reply.adopt]
+    if reply.grant and any(seat.device.startswith(amd.PREFIX) for seat, _ in reply.grant.caps_w):
+        caps_w = tuple((Seat(owner, bare(name)), w) for (owner, name), w in reply.grant.caps_w)
+        reply.grant = reply.grant._replace(caps_w=caps_w)

@@ -1,0 +1,98 @@
+"""The levels of an administrator's budget tree: the cluster, its groups and its nodes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from raypower.config import Allowance, ClusterConfig, ConfigError, given
+from raypower.coordinator.store import Enrolment
+
+_SHORTEST_ID = 6
+
+
+@dataclass(frozen=True, eq=False)
+class Level:
+    """`limit_w` is in GPU watts. `overhead_w` is what its nodes draw besides, if that is stated."""
+
+    kind: str
+    name: str | None
+    nodes: list[str]
+    devices: list[str]
+    limit_w: float | None
+    overhead_w: float | None
+
+    @property
+    def key(self) -> str:
+        return f"{self.kind}:{self.name}" if self.name else self.kind
+
+
+def levels_of(config: ClusterConfig, members: Mapping[str, Enrolment]) -> list[Level]:
+    def level(kind: str, name: str | None, allowance: Allowance, nodes: list[str]) -> Level:
+        # Ray nodes that share a host's GPUs share its overhead too.
+        hosts = len({frozenset(members[node].most_w) for node in nodes})
+        overhead_w = config.node_overhead_w and config.node_overhead_w * hosts
+        limit_w = allowance.wall_w - (overhead_w or 0) if allowance.wall_w else allowance.budget_w
+        devices = dict.fromkeys(device for node in nodes for device in members[node].most_w)
+        return Level(kind, name, nodes, list(devices), limit_w, overhead_w)
+
+    groups: dict[str, list[str]] = {name: [] for name in config.groups}
+    for node, member in members.items():
+        if member.group:
+            groups.setdefault(member.group, []).append(node)
+    return [
+        level("cluster", None, config, list(members)),
+        *(level("group", n, config.groups.get(n, Allowance()), own) for n, own in groups.items()),
+        *(level("node", n, _node_allowance(config, n, m), [n]) for n, m in members.items()),
+    ]
+
+
+def is_named(name: str, node: str, member: Enrolment) -> bool:
+    """A node goes by its host name, or by the start of its id."""
+    return name == member.host or (len(name) >= _SHORTEST_ID and node.startswith(name))
+
+
+def caps_others(config: ClusterConfig, node: str, member: Enrolment) -> bool:
+    return any(
+        n in ("all", member.group) or is_named(n, node, member) for n in config.cap_others_on
+    )
+
+
+def strays(config: ClusterConfig, members: Mapping[str, Enrolment]) -> list[str]:
+    """The names in the config that apply to no node."""
+    groups = {member.group for member in members.values()}
+    nodes = [*config.nodes, *(n for n in config.cap_others_on if n != "all" and n not in groups)]
+    return [
+        *(name for name in config.groups if name not in groups),
+        *(name for name in nodes if not any(is_named(name, *pair) for pair in members.items())),
+    ]
+
+
+def with_limit(
+    config: ClusterConfig, members: Mapping[str, Enrolment], level: str, limit: dict[str, Any]
+) -> ClusterConfig:
+    """`level` is `cluster`, `group:NAME` or `node:NAME`; `limit` has `budget_w` or `wall_w`."""
+    kind, _, name = level.partition(":")
+    settings = given(config)
+    if level == "cluster":
+        settings = {k: v for k, v in settings.items() if k not in Allowance.model_fields} | limit
+    elif kind == "group" and name:
+        known = {*config.groups, *(member.group for member in members.values() if member.group)}
+        if name not in known:
+            raise ConfigError(
+                f"no group is named {name!r}; there are: {', '.join(sorted(known)) or 'none'}"
+            )
+        settings["groups"] = settings.get("groups", {}) | {name: limit}
+    elif kind == "node" and name:
+        if not any(is_named(name, *pair) for pair in members.items()):
+            raise ConfigError(f"no node is named {name!r}; `raypower budget` lists them")
+        # Last, so that it wins over another name for the same node.
+        others = {key: value for key, value in settings.get("nodes", {}).items() if key != name}
+        settings["nodes"] = others | {name: limit}
+    else:
+        raise ConfigError(f"{level!r} is no level; give cluster, group:NAME, node:NAME or job:NAME")
+    return ClusterConfig(**settings)
+
+
+def _node_allowance(config: ClusterConfig, node: str, member: Enrolment) -> Allowance:
+    named = [own for name, own in config.nodes.items() if is_named(name, node, member)]
+    return named[-1] if named else config.every_node

@@ -1,0 +1,84 @@
+"""Which nodes count under the budgets, and which have left with their caps still lowered."""
+
+from collections.abc import Collection, Iterable, Mapping
+
+from raypower.budget.ledger import Ledger
+from raypower.coordinator import gpu_names
+from raypower.coordinator.nodes import Site
+from raypower.coordinator.store import Enrolment
+from raypower.devices.interface import is_simulated
+from raypower.protocol.ids import SIMULATED, loan_id
+
+# For each live Ray node: its labels, and whether it has GPUs.
+Census = Mapping[str, tuple[Mapping[str, str], bool]]
+
+# At `down`, every member of the largest cluster must fit.
+_DEPARTED_KEPT = 4096
+
+
+def is_in_ray(node: str, census: Census) -> bool:
+    return node.removesuffix(SIMULATED) in census
+
+
+def enrolment(site: Site, before: Enrolment | None, census: Census, group_label: str) -> Enrolment:
+    """A GPU that a node has once listed goes on counting, whether or not it still answers."""
+    labels, has_gpus = census[site.key.removesuffix(SIMULATED)]
+    listed_w = site.inventory_w or {}
+    read_w = {name: most_w for name, most_w in listed_w.items() if most_w}
+    read = set(map(gpu_names.bare, read_w))
+    known_w = before.most_w if before else {}
+    most_w = {name: w for name, w in known_w.items() if gpu_names.bare(name) not in read} | read_w
+    expected = max(len(listed_w), int(has_gpus), len(known_w) + (before.unread if before else 0))
+    return Enrolment(
+        host=site.host,
+        group=labels.get(group_label) or site.group,
+        most_w=most_w,
+        unread=max(0, expected - len(most_w)),
+    )
+
+
+def successions(
+    gpus: Mapping[str, set[str]],
+    missed_s: Mapping[str, float],
+    sites: Mapping[str, Site],
+    members: Mapping[str, Enrolment],
+) -> dict[str, set[str]]:
+    """For each node that has left Ray, those of its `gpus` that a live node has reported since.
+
+    A member's GPU passes only to another member, so that it never drops out of a budget.
+    """
+    reporters = {
+        name: site for site in sites.values() if site.key not in missed_s for name in site.gpu_ids()
+    }
+
+    def has_passed(node: str, name: str) -> bool:
+        heir = reporters.get(name)
+        if heir is None or heir.heard_s < missed_s[node]:
+            return False
+        return node not in members or (heir.key in members and name in members[heir.key].most_w)
+
+    passed = {node: {name for name in gpus[node] if has_passed(node, name)} for node in missed_s}
+    return {node: names for node, names in passed.items() if names}
+
+
+def gpus_of(node: str, ledger: Ledger, members: Mapping[str, Enrolment]) -> set[str]:
+    """All that it ever reported. Its last report names only those that were then in use."""
+    reported = ledger.devices_of(node) - {loan_id(node)}
+    return reported.union(members[node].most_w if node in members else ())
+
+
+def still_departed(
+    departed: Iterable[Enrolment], reached: Iterable[tuple[str, Collection[str]]]
+) -> list[Enrolment]:
+    """Those with a GPU on none of the hosts `reached`, each of which is a name and its GPUs.
+
+    Simulated GPUs end with their node, so nothing is left to restore.
+    """
+    present = {a for host, names in reached for n in names for a in gpu_names.aliases(n, host)}
+
+    def is_stranded(name: str, host: str) -> bool:
+        return not is_simulated(name) and present.isdisjoint(gpu_names.aliases(name, host))
+
+    once = {frozenset(member.most_w): member for member in departed}
+    stranded = [m for m in once.values() if any(is_stranded(name, m.host) for name in m.most_w)]
+    return stranded[-_DEPARTED_KEPT:]

@@ -1,0 +1,153 @@
+"""A node, as the coordinator last heard it."""
+
+import math
+from dataclasses import dataclass, field
+
+from raypower.budget.ledger import Standing
+from raypower.protocol.ids import ANOTHER_CLIENT, CLUSTER, loan_id
+from raypower.protocol.keeper import DeviceReport, Report
+from raypower.protocol.messages import Heartbeat
+
+# A node that should beat and has not for this long cannot be counted on to move a cap.
+SILENCE_S = 8.0
+# A failure is taken as final once it has lasted this long. Workers wait 60 s for control.
+RETRY_S = 10.0
+
+UNKNOWN_DEVICE = DeviceReport()
+
+_REFUSALS_KEPT = 256
+
+
+@dataclass
+class Site:
+    key: str
+    host: str = ""
+    # What its GPUs' names are qualified with. It stays when an agent of another release takes over.
+    boot: str = ""
+    number: int = -1
+    heard_s: float = -math.inf
+    devices: dict[str, DeviceReport] = field(default_factory=dict)
+    regime: str | None = None
+    # As its keeper names it.
+    group: str | None = None
+    warnings: list[str] = field(default_factory=list)
+    # Why a device was refused to an owner, for good or for longer than `RETRY_S`.
+    refused: dict[tuple[str, str], str] = field(default_factory=dict)
+    refused_s: float = 0.0
+    # Why its keeper cannot be asked, once that has lasted `RETRY_S`.
+    keeper_failure: str | None = None
+    cpu_use: float | None = None
+    # The highest cap of each of its GPUs when it last listed them all, or None if that was unread.
+    inventory_w: dict[str, float | None] | None = None
+    was_asked: bool = False
+    _claim_failing_s: dict[tuple[str, str], float] = field(default_factory=dict)
+    _keeper_failing_s: float = math.inf
+
+    def hear(self, heartbeat: Heartbeat, now_s: float) -> None:
+        self.host, self.number, self.cpu_use = heartbeat.host, heartbeat.number, heartbeat.cpu_use
+        if heartbeat.keeper_error:
+            self.warnings = [heartbeat.keeper_error]
+            self._keeper_failing_s = min(self._keeper_failing_s, now_s)
+            if now_s - self._keeper_failing_s >= RETRY_S:
+                self.keeper_failure = heartbeat.keeper_error
+        elif report := heartbeat.report:
+            self._keeper_failing_s = math.inf
+            self.keeper_failure = None
+            self._hear_report(report, now_s)
+            listed = report.listed
+            # The first release's keepers do not say which devices they were asked to list.
+            if listed is None and heartbeat.is_inventory is not False and self.was_asked:
+                listed = [name for name in report.devices if name != loan_id(self.key)]
+            if listed is not None:
+                ranges_w = {name: self.device(name).range_w for name in listed}
+                self.inventory_w = {n: range_w and range_w[1] for n, range_w in ranges_w.items()}
+
+    def device(self, name: str | None) -> DeviceReport:
+        return self.devices.get(name or "", UNKNOWN_DEVICE)
+
+    def is_unread(self, name: str) -> bool:
+        """Whether its keeper holds the device, and cannot read its cap."""
+        device = self.device(name)
+        return device.hold is not None and device.cap_w is None
+
+    def forget_refusals(self) -> None:
+        self.refused = {seat: why for seat, why in self.refused.items() if seat[0] != CLUSTER}
+
+    def leave_regime(self) -> None:
+        """Its budgets have ended. Under the next ones, it must list its GPUs afresh."""
+        self.regime = None
+        self.inventory_w = None
+        self.was_asked = False
+
+    @property
+    def is_listed(self) -> bool:
+        return self.inventory_w is not None
+
+    @property
+    def is_as_found(self) -> bool:
+        """Whether its keeper has lowered no cap."""
+        return all(
+            device.hold.lost or (device.cap_w or 0.0) >= device.hold.found_w
+            for name, device in self.devices.items()
+            if device.hold and name != loan_id(self.key)
+        )
+
+    def held_for_jobs(self) -> dict[str, float]:
+        """The devices that its keeper holds for jobs, each with its value as found."""
+        return {
+            name: device.hold.found_w
+            for name, device in self.devices.items()
+            if device.hold and device.hold.owner not in (CLUSTER, ANOTHER_CLIENT)
+        }
+
+    def holds_for_cluster(self, name: str) -> bool:
+        hold = self.device(name).hold
+        return hold is not None and hold.owner == CLUSTER
+
+    def gpu_ids(self) -> list[str]:
+        return [n for n, d in self.devices.items() if d.range_w and n != loan_id(self.key)]
+
+    def standings(self, regime: str | None) -> dict[str, Standing]:
+        """A device of which nothing is known is left out. It keeps any count that it had."""
+        is_lasting = regime is not None and regime == self.regime
+        return {
+            name: _standing(device, is_lasting)
+            for name, device in self.devices.items()
+            if device.range_w or device.hold
+        }
+
+    def _hear_report(self, report: Report, now_s: float) -> None:
+        self.heard_s = now_s
+        self.regime = report.regime
+        self.group = report.group
+        self.warnings = report.warnings
+        loan = loan_id(self.key)
+        is_returned = loan in self.devices and loan not in report.devices
+        self.devices = report.devices
+        if is_returned:
+            self.devices[loan] = DeviceReport(cap_w=0.0, range_w=(0.0, 0.0))
+        self._claim_failing_s = {s: self._claim_failing_s.get(s, now_s) for s in report.retryable}
+        final = {
+            seat: why
+            for seat, why in report.refused
+            if now_s - self._claim_failing_s.get(seat, -math.inf) >= RETRY_S
+        }
+        if final:
+            self.refused_s = now_s
+            self.refused = dict(list(self.refused.items())[-_REFUSALS_KEPT:])
+            self.refused.update(final.items())
+
+
+def _standing(device: DeviceReport, is_lasting: bool) -> Standing:
+    """`is_lasting`: under the node's budgets, its keeper restores nothing by itself."""
+    hold = device.hold
+    known_w = [device.cap_w, device.range_w[1] if device.range_w else None]
+    known_w += [hold.found_w, hold.ceiling_w, hold.high_w] if hold else []
+    most_w = max(watts for watts in known_w if watts is not None)
+    # What keeps it from being read, such as a driver reload, may have reset its cap too.
+    high_w = most_w
+    if device.cap_w is not None:
+        high_w = hold.high_w if hold else device.cap_w
+    if hold is None or hold.lost or (is_lasting and not hold.foreign):
+        return Standing(high_w, most_w)
+    return Standing(high_w, most_w, hold.found_w)

@@ -1,0 +1,46 @@
+"""Adds to each job's record what only the coordinator knows: its GPUs, budgets and findings."""
+
+from raypower.coordinator import view
+from raypower.coordinator.arbiter import Arbiter
+from raypower.coordinator.budget_view import cluster_budgets, job_budgets
+from raypower.coordinator.gpu_names import bare
+from raypower.coordinator.tenants.training.job import Job
+from raypower.protocol.ids import SIMULATED
+from raypower.protocol.messages import Announcement, Bulletin
+from raypower.report.fields import Fields
+
+
+def announce(arbiter: Arbiter, announcement: Announcement, now_s: float) -> Bulletin:
+    """Take a driver's word, and answer with its job's warnings and the record's new lines."""
+    job = arbiter.job(announcement.job, now_s)
+    if announcement.changes and announcement.changes.revision > job.changes.revision:
+        cause = "its driver remembered what the saved state had lost"
+        arbiter.change_job(job, announcement.changes, cause, now_s, insist=True)
+    if announcement.outcome and not job.driver.outcome:
+        job.record_sensors(now_s)
+        note(job, cluster_budgets(arbiter), now_s)
+    job.hear_driver(announcement, now_s)
+    epoch, received = announcement.received
+    lines, last = job.recorder.take(received if epoch == arbiter.epoch else 0)
+    return Bulletin(
+        warnings=job.warnings(now_s), lines=lines, last=(arbiter.epoch, last), changes=job.changes
+    )
+
+
+def update(arbiter: Arbiter, now_s: float) -> None:
+    due = [job for job in arbiter.jobs() if job.recorder.wants_findings()]
+    levels = cluster_budgets(arbiter) if due else []
+    for job in due:
+        note(job, levels, now_s)
+
+
+def note(job: Job, levels: list[Fields], now_s: float) -> None:
+    attempt = job.attempt
+    if attempt is None or not attempt.has_all_ranks:
+        return
+    ranks = [attempt.ranks[index] for index in range(attempt.world_size)]
+    gpus = [(n and bare(n), site.key.removesuffix(SIMULATED), site.host) for site, n in ranks]
+    wide = [budget for budget in levels + job_budgets(job) if budget["level"] != "node"]
+    counted = all(device.telemetry.energy_j for device in attempt.devices.values())
+    findings = view.describe_findings(job, now_s) | {"mode": job.config.mode, "counters": counted}
+    job.recorder.note_findings(gpus, attempt.recent.picture(), wide, findings, now_s)

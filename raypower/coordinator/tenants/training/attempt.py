@@ -1,0 +1,192 @@
+"""The coordinator's side of one group of workers, from their start to their exit."""
+
+import math
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+
+from raypower.arrays import Floats
+from raypower.control import Gpu, Sample
+from raypower.coordinator.nodes import Site
+from raypower.measure import kinds
+from raypower.measure.energy import EnergyMeter
+from raypower.measure.step_table import StepTable, marks_of
+from raypower.measure.window import Recent
+from raypower.protocol.blindness import Blindness
+from raypower.protocol.keeper import DeviceReport
+from raypower.protocol.messages import Crew, Orders, Step, Verdict
+
+_LIFELESS_S = 30.0
+# Steps have stopped after this long without one, or after this many steps' time if that is longer.
+_NO_STEPS_S, _NO_STEPS = 120.0, 3
+_PHASE_STEPS = 9
+
+
+class Rank(NamedTuple):
+    site: Site
+    device_id: str | None
+
+
+class Attempt:
+    """Knows its ranks, joins their steps, and has the verdict on its bid for control."""
+
+    def __init__(self, crew: Crew, recent: Recent, now_s: float) -> None:
+        self.id, self.world_size, self.recent = crew.attempt, crew.world_size, recent
+        self.ranks: dict[int, Rank] = {}
+        self.devices: dict[int, DeviceReport] = {}
+        self.found_w: dict[int, float] = {}
+        self.step: int | None = None
+        self.verdict: Verdict | None = None
+        # What was left of `max_slowdown`, if it ended under control.
+        self.unspent_slowdown: float | None = None
+        # Why it can never be controlled.
+        self.problem: str | None = None
+        # Whether an earlier coordinator had it under control.
+        self.inherited = False
+        self.ended = False
+        self.has_steps = False
+        self.began_s = self._heard_s = self._stepped_s = now_s
+        self._table = StepTable(crew.world_size)
+        self._phases: deque[list[Step]] = deque(maxlen=_PHASE_STEPS)
+        self._awaited = 0
+        self._step_s = 0.0
+        self._signal = kinds.Signal()
+        self._problem_s = -math.inf
+        self.meter = EnergyMeter(crew.world_size)
+
+    def is_live(self, now_s: float) -> bool:
+        return not self.ended and now_s - self._heard_s < _LIFELESS_S
+
+    def lacks_steps(self) -> bool:
+        """Whether it has gone on for long with none, when it was last heard."""
+        return self._heard_s - self._stepped_s > max(_NO_STEPS_S, _NO_STEPS * self._step_s)
+
+    @property
+    def control(self) -> kinds.Control:
+        """The best that its steps allow. A long evaluation or checkpoint does not change that."""
+        has_lost_probe = self._problem_s >= self._stepped_s
+        return kinds.BUDGET_ONLY if has_lost_probe else self._signal.control
+
+    @property
+    def is_uniform(self) -> bool:
+        return self._signal.control.kind is kinds.Kind.UNIFORM
+
+    @property
+    def has_all_ranks(self) -> bool:
+        return len(self.ranks) == self.world_size
+
+    def hear(self, site: Site, crew: Crew, now_s: float) -> list[Sample]:
+        """Take one node's news. Returns the steps that it completes."""
+        self._heard_s = now_s
+        complete = []
+        for member in crew.members:
+            is_new = member.rank not in self.ranks
+            if is_new:
+                self.ranks[member.rank] = Rank(site, member.device)
+            if is_new or member.ended or not self.ended:
+                self.devices[member.rank] = site.device(member.device)
+                self.meter.see(member.rank, self.devices[member.rank].telemetry.power_w, now_s)
+            if member.problem and not self.problem:
+                self.problem = f"rank {member.rank}: {member.problem}"
+                self._problem_s = now_s
+            self.ended |= member.ended
+            if member.steps:
+                self.has_steps, self._stepped_s = True, now_s
+            for step in member.steps:
+                if parts := self._table.add(member.rank, step):
+                    complete.append(parts)
+        return [sample for parts in complete if (sample := self._sample(parts))]
+
+    def owner(self, turn: int) -> str:
+        return f"{self.id}#{turn}"
+
+    def orders(self, turn: int, wants_control: bool, borrow: bool) -> Orders:
+        holds = wants_control and not self.ended and (not self.verdict or self.verdict.controlled)
+        return Orders(
+            owner=self.owner(turn) if holds else None, borrow=borrow, verdict=self.verdict
+        )
+
+    def held_gpus(self, owner: str) -> list[Gpu] | None:
+        """None until every rank's device is held for this owner."""
+        if not self.has_all_ranks:
+            return None
+        # Every heartbeat asks. Going on from the last rank awaited keeps that linear.
+        for _ in range(self.world_size):
+            hold = self.devices[self._awaited].hold
+            if not (hold and hold.owner == owner):
+                return None
+            self._awaited = (self._awaited + 1) % self.world_size
+        gpus = []
+        for index in range(self.world_size):
+            (site, name), hold = self.ranks[index], self.devices[index].hold
+            if not (name and hold and hold.owner == owner):
+                return None
+            gpus.append(
+                Gpu(
+                    id=name,
+                    node=site.key,
+                    min_w=hold.floor_w,
+                    max_w=hold.ceiling_w,
+                    cap_w=hold.found_w,
+                )
+            )
+        self.found_w = {index: gpu.cap_w for index, gpu in enumerate(gpus)}
+        return gpus
+
+    def held_w(self) -> Floats:
+        holds = (self.devices[index].hold for index in range(self.world_size))
+        return np.array([hold.high_w for hold in holds if hold])
+
+    def phases_s(self) -> Floats | None:
+        """`[rank, phase]`: medians of the forward pass, the backward pass and the last wait."""
+        # For a large job, fewer steps keep a query quick.
+        steps = list(self._phases)[-max(1, 8192 // self.world_size) :]
+        if not steps:
+            return None
+        flat = [phase_s for parts in steps for part in parts for phase_s in part.phases_s]
+        phases_s = np.array(flat, dtype=float).reshape(len(steps), self.world_size, -1)
+        return np.asarray(phases_s[0] if len(steps) == 1 else np.median(phases_s, axis=0))
+
+    def sensed(self) -> Sample:
+        """The latest caps and sensors, with no step."""
+        caps_w = [self.devices[index].cap_w for index in range(self.world_size)]
+        return self._with_sensors(math.nan, np.empty((self.world_size, 0)), caps_w)
+
+    def _sample(self, parts: list[Step]) -> Sample | None:
+        """None for a step that lacks the marks that the job's others have."""
+        self.step = parts[0].number
+        self._step_s = float(np.median([part.step_s for part in parts]))
+        marks_s = marks_of(parts)
+        self._signal.see(self._allowed_by(parts, marks_s))
+        if not self.is_uniform and not marks_s.size:
+            return None
+        if self.is_uniform and self.world_size > 1:
+            marks_s = marks_s[:, :0]
+        self._phases.append(parts)
+        sample = self._with_sensors(self._step_s, marks_s, [part.cap_w for part in parts])
+        self.recent.add(sample)
+        return sample
+
+    def _allowed_by(self, parts: list[Step], marks_s: Floats) -> kinds.Control:
+        if self.world_size == 1:
+            return kinds.uniform(Blindness.ONE_GPU)
+        if marks_s.size:
+            return kinds.PER_GPU
+        reasons = (part.blindness for part in parts if part.blindness)
+        return kinds.uniform(next(reasons, Blindness.UNLIKE_RANKS))
+
+    def _with_sensors(self, step_s: float, marks_s: Floats, caps_w: list[float | None]) -> Sample:
+        sensors = [self.devices[index].telemetry for index in range(self.world_size)]
+        readings = [(s.power_w, s.clock_mhz, s.temp_c) for s in sensors]
+        power_w, clock_mhz, temp_c = np.array(readings, dtype=float).T
+        return Sample(
+            step=self.step or 0,
+            step_s=step_s,
+            marks_s=marks_s,
+            cap_w=np.array(caps_w, dtype=float),
+            power_w=power_w,
+            clock_mhz=clock_mhz,
+            temp_c=temp_c,
+            throttle=[("external",) if s.enforced_w else s.throttle for s in sensors],
+        )

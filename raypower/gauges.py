@@ -1,0 +1,34 @@
+"""Prometheus gauges, through Ray. Each agent exports its own GPUs', to spare the coordinator."""
+
+import hashlib
+from collections.abc import Mapping
+from urllib.parse import quote
+
+from ray.util.metrics import Gauge
+
+_LONGEST_LABEL = 255
+_DIGEST_LENGTH = 8
+_PRINTABLE_ASCII = "".join(map(chr, range(32, 127)))
+
+
+def as_label(text: str) -> str:
+    """One label that is not short, printable ASCII makes Ray drop all of the process's gauges."""
+    label = quote(text, safe=_PRINTABLE_ASCII, errors="backslashreplace")
+    if len(label) <= _LONGEST_LABEL:
+        return label
+    digest = hashlib.sha256(label.encode()).hexdigest()[:_DIGEST_LENGTH]
+    return label[: _LONGEST_LABEL - _DIGEST_LENGTH] + digest
+
+
+class Gauges:
+    def __init__(self, subject: str, tags: tuple[str, ...], meanings: Mapping[str, str]) -> None:
+        self._tags = tags
+        self._gauges = [
+            Gauge(f"raypower_{subject}_{name}", meaning, tags) for name, meaning in meanings.items()
+        ]
+
+    def set(self, tags: tuple[str, ...], *values: float | None) -> None:
+        labels = dict(zip(self._tags, map(as_label, tags), strict=True))
+        for gauge, value in zip(self._gauges, values, strict=True):
+            if value is not None:
+                gauge.set(value, labels)

@@ -1,0 +1,162 @@
+"""Says which GPUs hold a job back, why, and what each mode could gain."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from raypower.arrays import Floats
+from raypower.measure.gains import Gains
+from raypower.measure.window import Picture
+
+_FEWEST_STEPS = 10
+_MOST_STRAGGLERS = 8
+# Real, and too small to matter: a share of the time to a mark, and of the step for a host.
+_TRIVIAL, _TRIVIAL_HOST = 0.004, 0.003
+_HOT_C = 85.0
+_SPEED_PER_CLOCK = 0.85
+
+WORDS = {
+    "power": "is power-limited",
+    "thermal": "is thermally throttled",
+    "external": "is limited from outside",
+    "host": "is held by its host",
+    "work": "has more work than the others",
+    "unknown": "is slow, with no clock reading to say why",
+}
+
+
+def diagnose(
+    picture: Picture | None,
+    nominal_mhz: Sequence[float | None] | None = None,
+    max_slowdown: float = 0.0,
+) -> dict[str, Any] | None:
+    """As plain values; docs/state.md describes them. None until there are steps enough.
+
+    `max_slowdown` is the speed that `gpu-red` could still give up.
+    """
+    if picture is None or picture.steps < _FEWEST_STEPS:
+        return None
+    found = []
+    gains = Gains(slack=0.0, max_slowdown=max_slowdown, can_hasten=False)
+    if len(picture.lead_s) == 1:
+        finding = "One GPU has no straggler."
+    elif not picture.has_marks:
+        finding = "Only whole steps are seen, so no straggler can be named."
+    else:
+        case = _Case(picture, nominal_mhz)
+        found = [case.explain(index) for index in case.stragglers()]
+        finding = _no_straggler(picture.cap_w)
+        if found:
+            cause = found[0]["cause"]
+            finding = f"Rank {found[0]['rank']} {WORDS[cause]}."
+            if cause == "host":
+                finding += " Watts cannot cure that: look at its data loader."
+            else:
+                gains = Gains(case.slack(), max_slowdown, cause not in ("thermal", "external"))
+    summary = " ".join([finding, *gains.sentences()])
+    return {"summary": summary, "stragglers": found, "gains": gains.fields()}
+
+
+def _no_straggler(caps_w: Floats) -> str:
+    """GPUs that keep pace under unequal caps may do so because of them."""
+    if np.ptp(caps_w) > 0:
+        return (
+            "Under these unequal caps no GPU stands out from the noise, "
+            "so balancing has nothing more to gain."
+        )
+    return "No GPU stands out from the noise, so balancing has nothing to gain."
+
+
+def _lag(behind_ms: float) -> str:
+    return f"{abs(behind_ms):.1f} ms {'behind' if behind_ms >= 0 else 'ahead'}"
+
+
+class _Case:
+    def __init__(self, picture: Picture, nominal_mhz: Sequence[float | None] | None) -> None:
+        self._picture, self._nominal_mhz = picture, nominal_mhz
+        count = len(picture.lead_s)
+        # The most that chance makes of one among this many normal values.
+        chance = math.sqrt(2 * math.log(count)) + 3
+        self._late = picture.lateness - picture.lateness.mean()
+        self._is_late = self._late > max(chance * picture.lateness_error, _TRIVIAL)
+
+        clocks_mhz = picture.clock_mhz
+        self._deficit: Floats = clocks_mhz.mean() / clocks_mhz - 1
+        # The lower median, so that one of two can stand out.
+        usual_s = np.sort(picture.start_s)[(count - 1) // 2]
+        self._held_s = picture.start_s - usual_s
+        usual_lateness = np.sort(picture.lateness)[(count - 1) // 2]
+        slowness = np.fmax(self._deficit, (1 + picture.lateness) / (1 + usual_lateness) - 1)
+        self._is_held = (
+            (self._held_s > max(2 * chance * picture.start_error_s, _TRIVIAL_HOST * picture.step_s))
+            & (
+                self._held_s
+                > 0.5 * (picture.lateness - np.median(picture.lateness)) * picture.arrival_s
+            )
+            # The optimizer runs before the first mark, and so may other work that the probe does
+            # not see. A slow GPU is as late with that as with the rest.
+            & (picture.start_s > usual_s * (1.2 + np.maximum(slowness, 0.0)))
+        )
+
+    def stragglers(self) -> list[int]:
+        """The worst first, and only those at least half as bad."""
+        late_s = np.where(self._is_late, self._late * self._picture.arrival_s, 0.0)
+        late_s = np.where(self._is_held, np.maximum(late_s, self._held_s), late_s)
+        worst = np.argsort(-late_s)[:_MOST_STRAGGLERS].tolist()
+        return [index for index in worst if late_s[index] > late_s.max() / 2]
+
+    def explain(self, index: int) -> dict[str, Any]:
+        return {"rank": index, "cause": self._cause(index), "evidence": self._evidence(index)}
+
+    def slack(self) -> float:
+        """The share by which the mean GPU is ahead of the last."""
+        # Under FSDP a lead levels off, and the clocks show more of the difference.
+        by_clock = _SPEED_PER_CLOCK * np.nan_to_num(self._deficit)
+        last = int(self._late.argmax())
+        ahead = np.maximum(self._late[last] - self._late, by_clock[last] - by_clock)
+        return float(np.clip(ahead, 0, 0.5).mean())
+
+    def _cause(self, index: int) -> str:
+        reasons, deficit = self._picture.throttle[index], self._deficit[index]
+        if self._is_held[index]:
+            return "host"
+        for cause in ("external", "thermal"):
+            if cause in (reasons or ()):
+                return cause
+        if math.isnan(deficit):
+            return "unknown"
+        # A GPU with a plainly lower clock that still arrives earlier must have less to do.
+        earlier = self._late < self._late[index] / 2
+        if deficit < 0.5 * self._late[index] or (self._deficit[earlier] > deficit + 0.003).any():
+            return "work"
+        if reasons is None:
+            return "thermal" if self._picture.temp_c[index] >= _HOT_C else "power"
+        # Neither its cap nor its heat holds it: its clocks are locked, or the like.
+        return "power" if "power" in reasons else "external"
+
+    def _evidence(self, index: int) -> list[str]:
+        picture = self._picture
+        others_s = np.delete(picture.marks_s, index, axis=0)
+        behind_ms = (picture.marks_s[index] - np.median(others_s, axis=0)) * 1e3
+        evidence = [
+            f"against the other GPUs' median, {_lag(behind_ms[0])} at the first mark, "
+            f"and {_lag(behind_ms[-1])} at the last"
+        ]
+        if not math.isnan(deficit := self._deficit[index]):
+            nominal_mhz = self._nominal_mhz and self._nominal_mhz[index]
+            share = (
+                f"{picture.clock_mhz[index] / nominal_mhz:.0%} of nominal, " if nominal_mhz else ""
+            )
+            evidence.append(
+                f"clock {picture.clock_mhz[index]:.0f} MHz: {share}"
+                f"{1 / (1 + deficit) - 1:+.1%} against the job's mean"
+            )
+        if not math.isnan(temp_c := picture.temp_c[index]):
+            evidence.append(f"{temp_c:.0f} °C, against a mean of {np.nanmean(picture.temp_c):.0f}")
+        if not math.isnan(picture.power_w[index] + picture.cap_w[index]):
+            evidence.append(f"draws {picture.power_w[index]:.0f} of {picture.cap_w[index]:.0f} W")
+        if (reasons := picture.throttle[index]) is not None:
+            evidence.append(f"throttle reasons: {', '.join(reasons) or 'none'}")
+        return [line for line in evidence if "nan" not in line]

@@ -1,0 +1,121 @@
+"""A job's latest steps, as medians that a checkpoint or a hiccup does not move."""
+
+import math
+import warnings
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+
+from raypower.arrays import Floats
+from raypower.config import Aggregate
+from raypower.measure.lateness import lateness_of
+from raypower.measure.lead import leads_s
+from raypower.measure.sample import Sample
+
+_STEPS = 30
+_STALL = 1.5
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Picture:
+    """Arrays are `[gpu]`, and NaN where unknown. An error is the standard error of a median.
+
+    `arrival_s` is the mean arrival over the marks after the first, and `start_s` that at the
+    first. `marks_s` is `[gpu, mark]`. `throttle` has the latest reasons.
+    """
+
+    steps: int
+    step_s: float
+    lead_s: Floats
+    lateness: Floats
+    lateness_error: float
+    arrival_s: float
+    start_s: Floats
+    start_error_s: float
+    marks_s: Floats
+    cap_w: Floats
+    power_w: Floats
+    clock_mhz: Floats
+    temp_c: Floats
+    throttle: list[tuple[str, ...] | None]
+
+    @property
+    def has_marks(self) -> bool:
+        return bool(self.marks_s.size)
+
+
+class Recent:
+    def __init__(self, aggregate: Aggregate = "sum") -> None:
+        self._aggregate = aggregate
+        self._steps_s: deque[float] = deque(maxlen=_STEPS)
+        # Rows: lead, lateness, start, draw, clock, temperature.
+        self._rows: deque[Floats] = deque(maxlen=_STEPS)
+        self._marks_s: Floats = np.empty(0)
+        self._latest: Sample | None = None
+        self._picture: Picture | None = None
+
+    def add(self, sample: Sample) -> None:
+        marks_s = np.asarray(sample.marks_s, dtype=float)
+        lead_s = lateness = None
+        if marks_s.size:
+            lead_s = leads_s(marks_s, self._aggregate)
+            late = None if lead_s is None else lateness_of(marks_s)
+            if late is None:
+                return
+            lateness = late[0]
+        if not 0 < sample.step_s < math.inf:
+            return
+        # Steps with marks and steps without have no median in common.
+        if bool(marks_s.size) != bool(self._marks_s.size):
+            self._rows.clear()
+            self._steps_s.clear()
+        rows = np.full((6, len(marks_s)), np.nan)
+        start_s = marks_s[:, 0] if marks_s.shape[1] > 1 else None
+        sensors = (sample.power_w, sample.clock_mhz, sample.temp_c)
+        for row, values in enumerate((lead_s, lateness, start_s, *sensors)):
+            if values is not None:
+                rows[row] = values
+        self._rows.append(rows)
+        self._steps_s.append(sample.step_s)
+        if marks_s.shape != self._marks_s.shape:
+            self._marks_s = marks_s.copy()
+        elif sample.step_s < _STALL * min(self._steps_s):
+            mean_s = self._marks_s + (marks_s - self._marks_s) / min(len(self._rows), 10)
+            self._marks_s = np.where(np.isnan(mean_s), marks_s, mean_s)
+        self._latest, self._picture = sample, None
+
+    def picture(self) -> Picture | None:
+        if self._picture is None and self._latest is not None:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", RuntimeWarning)  # of a sensor that no GPU has
+                self._picture = self._draw(self._latest)
+        return self._picture
+
+    def _draw(self, latest: Sample) -> Picture:
+        rows = np.array(self._rows)
+        lead_s, lateness, start_s = np.median(rows[:, :3], axis=0)
+        power_w, clock_mhz, temp_c = np.nanmean(rows[:, 3:], axis=0)
+        throttle = latest.throttle or [None] * len(lead_s)
+        return Picture(
+            steps=len(rows),
+            step_s=float(np.median(self._steps_s)),
+            lead_s=lead_s,
+            lateness=lateness,
+            lateness_error=_error(rows[:, 1], lateness),
+            arrival_s=float(np.nanmean(self._marks_s[:, int(self._marks_s.shape[1] > 1) :])),
+            start_s=start_s,
+            start_error_s=_error(rows[:, 2], start_s),
+            marks_s=self._marks_s,
+            cap_w=np.asarray(latest.cap_w, dtype=float),
+            power_w=power_w,
+            clock_mhz=clock_mhz,
+            temp_c=temp_c,
+            throttle=[None if reasons is None else tuple(reasons) for reasons in throttle],
+        )
+
+
+def _error(history: Floats, medians: Floats) -> float:
+    # For normal noise, a median's standard error is 1.86 median deviations over √n.
+    deviations = np.abs(history - medians)[:, :256]
+    return 1.86 * float(np.median(deviations)) / math.sqrt(len(history))

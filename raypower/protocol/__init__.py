@@ -1,0 +1,1 @@
+"""What crosses a process: ids, messages, grants, commands and the state. It decides nothing."""

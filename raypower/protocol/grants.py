@@ -1,0 +1,31 @@
+"""A grant: the caps that the coordinator tells one node to write."""
+
+from typing import NamedTuple
+
+# An agent asks for its next grant this often.
+HEARTBEAT_S = 2.0
+
+
+class Seat(NamedTuple):
+    """A device, as used by one owner. A grant for one owner is nothing to the next."""
+
+    owner: str
+    device: str
+
+
+class GrantId(NamedTuple):
+    """Orders grants. A later coordinator has a higher epoch."""
+
+    epoch: int
+    number: int
+
+
+class Grant(NamedTuple):
+    """The caps that one node is to write. A device that it does not name stays where it is.
+
+    `regime` names the administrator's budgets, if any. Under them, a cap outlasts its job.
+    """
+
+    id: GrantId
+    caps_w: tuple[tuple[Seat, float], ...] = ()
+    regime: str | None = None

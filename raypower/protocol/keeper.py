@@ -1,0 +1,99 @@
+"""What an agent and a keeper say to each other: one line of JSON each way, per connection.
+
+A reader passes over fields that it does not know. `VERSION` changes only when that would be wrong.
+"""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from raypower.protocol.grants import Grant, GrantId, Seat
+from raypower.protocol.process import Process
+from raypower.protocol.telemetry import Telemetry
+
+VERSION = 1
+MOST_BYTES = 1 << 17
+
+_Few = Meta(max_length=256)
+_Watts = Annotated[float, Meta(gt=0)]
+
+
+class Claim(Struct, kw_only=True):
+    """Opts a device in for as long as `worker` lives, with its job's limits. Moves no cap.
+
+    With no worker, it is opted in for an administrator's budget.
+    """
+
+    seat: Seat
+    worker: Process | None = None
+    min_cap_w: _Watts | None = None
+    max_cap_w: _Watts | None = None
+
+
+class Request(Struct, kw_only=True):
+    """Repeating one does no harm. Each Ray `node` has its own order of grants.
+
+    `borrower` is the owner for whom the CPUs are claimed. `inventory` reads every GPU.
+    `ended_regimes` are administrators' budgets that are over: what is held for them is restored.
+    """
+
+    version: int = VERSION
+    node: Annotated[str, Meta(max_length=128)] = ""
+    grant: Grant | None = None
+    release: Annotated[list[Seat], _Few] = []
+    claim: Annotated[list[Claim], _Few] = []
+    borrower: str | None = None
+    read: Annotated[list[str], _Few] = []
+    inventory: bool = False
+    restore: bool = False
+    force: bool = False
+    ended_regimes: Annotated[list[str], _Few] = []
+
+
+class Hold(Struct, kw_only=True, gc=False):
+    """A claimed device. `high_w` is the highest of its read-back, target and write in flight.
+
+    Once another writer has changed it, it is `lost`, and is not written again. An `orphan`
+    is held for the cluster through another Ray node, perhaps one that is gone.
+    A `foreign` one is held under other budgets than the asking node's, or under none.
+    """
+
+    owner: str
+    found_w: float
+    floor_w: float
+    ceiling_w: float
+    high_w: float
+    lost: bool = False
+    orphan: bool = False
+    foreign: bool = False
+
+
+class DeviceReport(Struct, kw_only=True, gc=False):
+    cap_w: float | None = None
+    range_w: tuple[float, float] | None = None
+    telemetry: Telemetry = Telemetry()
+    hold: Hold | None = None
+    error: str | None = None
+
+
+class Report(Struct, kw_only=True):
+    """Has every device that was asked about or is held, and why any claim was refused.
+
+    `listed` has the GPUs that the drivers list, after a request for the inventory.
+    `retryable` has the refused claims that may succeed later. `error` is why the whole request
+    was refused. `restored` has what `restore` did to each device, and `others` has the devices
+    that it left because they are another client's.
+    """
+
+    version: int = VERSION
+    error: str | None = None
+    acknowledged: GrantId | None = None
+    regime: str | None = None
+    group: str | None = None
+    devices: dict[str, DeviceReport] = {}
+    listed: list[str] | None = None
+    refused: list[tuple[Seat, str]] = []
+    retryable: list[Seat] = []
+    warnings: list[str] = []
+    restored: list[tuple[str, bool, str]] = []
+    others: list[str] = []

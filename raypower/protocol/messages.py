@@ -1,0 +1,201 @@
+"""What travels over Ray: steps go from worker to agent to coordinator, and grants come back.
+
+Messages go as MessagePack, and a reader passes over fields that it does not know. So releases
+work together for as long as they share `PROTOCOL`.
+"""
+
+from typing import Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+import raypower
+from raypower.protocol.grants import Grant
+from raypower.protocol.keeper import Report
+from raypower.protocol.process import Process
+
+PROTOCOL = 1
+
+Outcome = Literal["finished", "failed", "stopped"]
+Message = TypeVar("Message")
+
+
+class VersionError(Exception):
+    """The two ends are releases that cannot work together."""
+
+
+class JobSpec(Struct, kw_only=True, frozen=True):
+    """One `fit()`. It rides with every report, so a restarted actor needs no memory."""
+
+    id: str
+    name: str
+    settings: dict[str, Any]
+    started_s: float
+
+
+class Changes(Struct, kw_only=True, frozen=True):
+    """What was done to a running job. Each change has a higher `revision` than the last."""
+
+    settings: dict[str, Any] = {}
+    paused: bool = False
+    turn: int = 0
+    revision: int = 0
+
+    def followed_by(self, settings: dict[str, Any], paused: bool, bids: bool = False) -> "Changes":
+        """With `bids`, the job asks for control afresh."""
+        return Changes(
+            settings=self.settings | settings,
+            paused=paused,
+            turn=self.turn + bids,
+            revision=self.revision + 1,
+        )
+
+
+class Worker(Struct, kw_only=True, frozen=True):
+    """One rank of one attempt. Ray Train begins a new attempt after a failure or a resize."""
+
+    job: JobSpec
+    attempt: str
+    rank: int
+    world_size: int
+    process: Process
+    device: str | None
+
+
+class Step(Struct, array_like=True, gc=False):
+    """One rank's step. `start_s` is on its node's monotonic clock; the agent adds `cap_w`.
+
+    `phases_s` is its forward pass, backward pass, and wait at the last collective. A step with
+    no marks has in `blindness` the value of a `Blindness`, which may be a later release's.
+    """
+
+    number: int
+    start_s: float
+    step_s: float
+    marks_s: tuple[float, ...]
+    phases_s: tuple[float | None, float | None, float | None] = (None, None, None)
+    cap_w: float | None = None
+    blindness: str | None = None
+
+
+class Batch(Struct, kw_only=True):
+    """A worker's news for its agent. A `problem` is a reason to control nothing."""
+
+    worker: Worker
+    steps: list[Step] = []
+    problem: str | None = None
+    ended: bool = False
+
+
+class Verdict(Struct, kw_only=True, frozen=True):
+    """How a bid for control went. Each return from `observe` is a new `turn`."""
+
+    controlled: bool
+    problem: str | None = None
+    turn: int = 0
+
+
+class Receipt(Struct, kw_only=True):
+    """An agent's answer to a batch. `done`: the worker's end is reported, and its cap let go."""
+
+    verdict: Verdict | None = None
+    done: bool = False
+
+
+class Member(Struct, array_like=True, gc=False):
+    rank: int
+    device: str | None
+    steps: list[Step]
+    problem: str | None = None
+    ended: bool = False
+
+
+class Crew(Struct, kw_only=True):
+    """An attempt's workers on one node, and the last verdict that they were given."""
+
+    job: JobSpec
+    attempt: str
+    world_size: int
+    members: list[Member]
+    verdict: Verdict | None = None
+
+
+class Heartbeat(Struct, kw_only=True):
+    """`report` is None if the keeper was not asked, or gave `keeper_error`.
+
+    `is_inventory` says whether it was asked for every GPU. `boot` tells the host from any other.
+    """
+
+    node: str
+    host: str
+    number: int
+    crews: list[Crew] = []
+    report: Report | None = None
+    keeper_error: str | None = None
+    cpu_use: float | None = None
+    is_inventory: bool | None = None
+    boot: str = ""
+
+
+class Orders(Struct, kw_only=True, frozen=True):
+    """An attempt's devices are to be held for `owner`, or let go. `borrow` claims the CPUs too."""
+
+    owner: str | None = None
+    borrow: bool = False
+    verdict: Verdict | None = None
+
+
+class Reply(Struct, kw_only=True):
+    """`inventory` is None, or the number of simulated GPUs to install before all are listed.
+
+    `adopt` has idle devices to hold for the cluster. `stay` keeps an agent with no workers.
+    `ask_keeper` has it ask even so, which starts a keeper that has died.
+    """
+
+    grant: Grant | None = None
+    orders: dict[str, Orders] = {}
+    inventory: int | None = None
+    adopt: list[str] = []
+    stay: bool = False
+    ask_keeper: bool = False
+    ended_regimes: list[str] = []
+
+
+class Announcement(Struct, kw_only=True):
+    """A driver's word. `received` is the last line of the job's record that it has.
+
+    `record_format` is the format that it writes. The first release's drivers do not send it.
+    `changes` are the last that it was told of, for a coordinator that has lost its own record.
+    """
+
+    job: JobSpec
+    received: tuple[int, int] = (0, 0)
+    outcome: Outcome | None = None
+    record: str | None = None
+    summary: str | None = None
+    record_format: int = 1
+    changes: Changes | None = None
+
+
+class Bulletin(Struct, kw_only=True):
+    warnings: list[str] = []
+    lines: list[bytes] = []
+    last: tuple[int, int] = (0, 0)
+    changes: Changes | None = None
+
+
+def pack(message: Struct) -> bytes:
+    return bytes([PROTOCOL]) + msgspec.msgpack.encode(message)
+
+
+def unpack(packed: bytes, kind: type[Message]) -> Message:
+    if packed[0] != PROTOCOL:
+        raise VersionError(mismatch(packed[0]))
+    return msgspec.msgpack.decode(memoryview(packed)[1:], type=kind)
+
+
+def mismatch(protocol: object) -> str:
+    return (
+        f"raypower {raypower.__version__} speaks protocol {PROTOCOL}, and was sent {protocol}. "
+        "Install one release everywhere, then run `raypower up --replace`"
+    )
