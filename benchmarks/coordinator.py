@@ -15,12 +15,12 @@ from raypower.protocol.keeper import DeviceReport, Hold, Report
 from raypower.protocol.messages import (
     PROTOCOL,
     Announcement,
-    Crew,
     Heartbeat,
     JobSpec,
-    Member,
+    RankUpdate,
     Reply,
     Step,
+    WorkerGroup,
     pack,
     unpack,
 )
@@ -42,7 +42,7 @@ class ReplayedNode:
         self.reply, self._step = Reply(), 0
 
     def heartbeat(self, now_s: float) -> bytes:
-        grant, orders = self.reply.grant, self.reply.orders.get("attempt")
+        grant, orders = self.reply.grant, self.reply.assignments.get("attempt")
         self._caps_w |= {seat.device: cap_w for seat, cap_w in (grant.caps_w if grant else ())}
         numbers, self._step = range(self._step, int(now_s / STEP_S)), int(now_s / STEP_S)
         devices, members = {}, []
@@ -65,15 +65,15 @@ class ReplayedNode:
                 Step(n, 0.0, STEP_S, (SHAPE * own).tolist(), (0.3, 0.6, 0.05), cap_w)
                 for n, own in zip(numbers, pace, strict=True)
             ]
-            members.append(Member(self._index * GPUS_EACH + slot, name, steps))
-        crew = Crew(
+            members.append(RankUpdate(self._index * GPUS_EACH + slot, name, steps))
+        group = WorkerGroup(
             job=self._job, attempt="attempt", world_size=self._nodes * GPUS_EACH, members=members
         )
         report = Report(
-            acknowledged=grant and grant.id, regime=grant and grant.regime, devices=devices
+            acknowledged=grant and grant.id, budget_id=grant and grant.budget_id, devices=devices
         )
         return pack(
-            Heartbeat(node=self.key, host="", number=time.time_ns(), crews=[crew], report=report)
+            Heartbeat(node=self.key, host="", number=time.time_ns(), groups=[group], report=report)
         )
 
 

@@ -9,7 +9,7 @@ from benchmarks.common import FIRST_SEED, fixed, in_parallel, realloc, table
 from raypower.config import Config, with_changes
 from raypower.control.tenant_controller import TenantController
 from raypower.measure.diagnosis import diagnose
-from raypower.measure.window import Recent
+from raypower.measure.window import StepWindow
 from raypower.sim.cluster import SimulatedCluster
 from raypower.sim.parts import PARTS
 from raypower.sim.run import play, run, uniform
@@ -42,11 +42,11 @@ def first_straggler(case: tuple[str | None, int]) -> tuple[int, str] | None:
     cause, seed = case
     # The other GPUs differ a little, or in a balanced case not at all.
     fields = {"spread": 0.02, "events": (EVENTS[cause],)} if cause else {"spread": 0.0}
-    cluster, recent = SimulatedCluster(scenario_of(seed, **fields)), Recent()
+    cluster, window = SimulatedCluster(scenario_of(seed, **fields)), StepWindow()
     caps_w = np.array([gpu.cap_w for gpu in cluster.gpus], dtype=float)
     for _ in range(70 if cause else 30):
-        recent.add(cluster.step(caps_w)[0])
-    found = diagnose(recent.picture())["stragglers"]
+        window.add(cluster.step(caps_w)[0])
+    found = diagnose(window.summary())["stragglers"]
     return (found[0]["rank"], found[0]["cause"]) if found else None
 
 

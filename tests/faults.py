@@ -24,10 +24,14 @@ class Broken(AssertionError):
 
 
 class World:
-    """With a `regime` it has a cluster's and a rack's budgets; its jobs always have their own."""
+    """With a `budget_id` it has a cluster's and a rack's budgets. Its jobs have their own."""
 
-    def __init__(self, seed, regime, ledger_class=Ledger):
-        self.random, self.regime, self.ledger_class = random.Random(seed), regime, ledger_class
+    def __init__(self, seed, budget_id, ledger_class=Ledger):
+        self.random, self.budget_id, self.ledger_class = (
+            random.Random(seed),
+            budget_id,
+            ledger_class,
+        )
         self.names = [[f"g{n}{g}" for g in range(GPUS_EACH)] for n in range(NODES)]
         self.hosts = [FakeHost(names) for names in self.names]
         self.gpus = {name: gpu for host in self.hosts for name, gpu in host.gpus.items()}
@@ -36,7 +40,7 @@ class World:
             host.before_write = host.store.before_save = self._maybe_crash
             host.after_write = self._check
         self.budgets = {}
-        if regime:
+        if budget_id:
             self.budgets["cluster"] = Budget(3000, list(self.gpus), lasting=True)
             self.budgets["rack"] = Budget(1900, self.names[0] + self.names[1], lasting=True)
         self.in_force, self.up, self.down, self.cut_off = set(), [], [], set()
@@ -101,8 +105,10 @@ class World:
             return
         node, site = heartbeat.node, Site(heartbeat.node)
         site.hear(heartbeat, 0.0)
-        standings = site.standings(self.regime)
-        if not self.ledger.hear(node, heartbeat.number, heartbeat.report.acknowledged, standings):
+        standings = site.standings(self.budget_id)
+        if not self.ledger.on_report(
+            node, heartbeat.number, heartbeat.report.acknowledged, standings
+        ):
             return
         self.sites[node] = site
         self._open_job_budgets()
@@ -140,9 +146,9 @@ class World:
         self.grants[self._node()] = None
 
     def restart_coordinator(self):
-        self.ledger = self.ledger_class(next(self.ids), self.regime)
+        self.ledger = self.ledger_class(next(self.ids), self.budget_id)
         self.sites, self.opened = {}, set()
-        for n, names in enumerate(self.names if self.regime else ()):
+        for n, names in enumerate(self.names if self.budget_id else ()):
             self.ledger.expect(str(n), dict.fromkeys(names, 700.0))
         for key, budget in self.budgets.items():
             if budget.lasting:
@@ -163,7 +169,7 @@ class World:
         self.budgets[owner] = Budget(1500, [names[slot] for names in self.names])
 
     def change_budget(self):
-        if self.regime:
+        if self.budget_id:
             limit_w = self.random.choice((2400, 3000, 3300))
             if limit_w < self.budgets["cluster"].limit_w:
                 self.in_force.discard("cluster")
@@ -215,7 +221,7 @@ class World:
 
 def survive(seed, events, ledger_class=Ledger):
     """Returns the number of writes that were checked against a budget in force."""
-    world = World(seed, "regime" if seed % 2 else None, ledger_class)
+    world = World(seed, "budget_id" if seed % 2 else None, ledger_class)
     world.run(events)
     assert world.heal(), f"control did not resume with seed {seed}"
     return world.writes

@@ -122,10 +122,10 @@ class RigJob:
 
     def announce(self):
         word = unpack(pack(self.word), Announcement)
-        bulletin = run_records.announce(self.rig.arbiter, word, self.rig.now_s)
-        self.word.received = bulletin.last
-        self.word.changes = bulletin.changes
-        self.lines += bulletin.lines
+        update = run_records.announce(self.rig.arbiter, word, self.rig.now_s)
+        self.word.received = update.last
+        self.word.changes = update.changes
+        self.lines += update.lines
 
     def begin(self):
         self.attempts, self.step, self.running = self.attempts + 1, 0, True

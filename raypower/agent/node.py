@@ -11,15 +11,15 @@ from raypower.protocol.grants import Seat
 from raypower.protocol.ids import CLUSTER
 from raypower.protocol.keeper import Claim, Report, Request
 from raypower.protocol.messages import (
+    Assignment,
     Batch,
-    Crew,
     Heartbeat,
-    Member,
-    Orders,
+    RankUpdate,
     Receipt,
     Reply,
     Step,
     Worker,
+    WorkerGroup,
 )
 from raypower.protocol.process import Process
 
@@ -35,7 +35,7 @@ class _Tenant:
     # (since when, cap), newest last
     caps_w: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=32))
     problem: str | None = None
-    orders: Orders | None = None
+    orders: Assignment | None = None
     ended: bool = False
 
     @property
@@ -148,12 +148,12 @@ class Node:
             except KeeperError as error:
                 heartbeat.keeper_error = str(error)
         with self._lock:
-            heartbeat.crews = self._crews(tenants, now_s)
+            heartbeat.groups = self._groups(tenants, now_s)
             ended = [key for key, tenant in tenants.items() if tenant.ended]
         self.reply = self._send(heartbeat)
         with self._lock:
             for tenant in tenants.values():
-                tenant.orders = self.reply.orders.get(tenant.worker.attempt, tenant.orders)
+                tenant.orders = self.reply.assignments.get(tenant.worker.attempt, tenant.orders)
             for key in ended:
                 if not tenants[key].held(self.report):
                     del self._tenants[key], tenants[key]
@@ -172,25 +172,25 @@ class Node:
             borrower=next((t.owner for t in own if t.orders and t.orders.borrow and t.owner), None),
             read=[tenant.worker.device for tenant in own if tenant.worker.device],
             inventory=self.reply.inventory is not None,
-            ended_regimes=self.reply.ended_regimes,
+            ended_budget_ids=self.reply.ended_budget_ids,
         )
 
-    def _crews(self, tenants: dict[tuple[str, int], _Tenant], now_s: float) -> list[Crew]:
-        crews: dict[str, Crew] = {}
+    def _groups(self, tenants: dict[tuple[str, int], _Tenant], now_s: float) -> list[WorkerGroup]:
+        groups: dict[str, WorkerGroup] = {}
         for tenant in tenants.values():
             worker = tenant.worker
             # After the keeper has been asked, so that a claim refused for an exit is no problem.
             tenant.ended |= not self._is_alive(worker.process)
             if device := self.report.devices.get(worker.device or ""):
                 tenant.note_cap(now_s, device.cap_w)
-            crew = crews.setdefault(
+            group = groups.setdefault(
                 worker.attempt,
-                Crew(
+                WorkerGroup(
                     job=worker.job, attempt=worker.attempt, world_size=worker.world_size, members=[]
                 ),
             )
-            crew.verdict = tenant.orders.verdict if tenant.orders else crew.verdict
-            crew.members.append(
-                Member(worker.rank, worker.device, tenant.drain(), tenant.problem, tenant.ended)
+            group.verdict = tenant.orders.verdict if tenant.orders else group.verdict
+            group.members.append(
+                RankUpdate(worker.rank, worker.device, tenant.drain(), tenant.problem, tenant.ended)
             )
-        return list(crews.values())
+        return list(groups.values())

@@ -93,8 +93,8 @@ class Ledger:
     - if a node has heard from a higher epoch, the ledger takes a higher one still.
     """
 
-    def __init__(self, epoch: int, regime: str | None = None) -> None:
-        self.regime = regime
+    def __init__(self, epoch: int, budget_id: str | None = None) -> None:
+        self.budget_id = budget_id
         self._last = GrantId(epoch, 0)
         self._nodes: dict[str, _Node] = {}
         self._lines: dict[str, _Line] = {}
@@ -104,9 +104,9 @@ class Ledger:
     def epoch(self) -> int:
         return self._last.epoch
 
-    def change_regime(self, regime: str | None) -> None:
+    def change_budget_id(self, budget_id: str | None) -> None:
         """`restore` moves caps unseen, so for new budgets every device must be read again."""
-        self.regime = regime
+        self.budget_id = budget_id
         for name, node in self._nodes.items():
             node.standings = {d: s._replace(rest_w=s.most_w) for d, s in node.standings.items()}
             self._recount(name)
@@ -146,7 +146,7 @@ class Ledger:
                 self._lines[device].recount()
                 self._drop_if_unused(device)
 
-    def hear(
+    def on_report(
         self, name: str, heartbeat: int, acknowledged: GrantId | None, now: Mapping[str, Standing]
     ) -> bool:
         """Take a node's heartbeat. Returns False, and changes nothing, if a newer one came first.
@@ -188,9 +188,9 @@ class Ledger:
                 line.by_node[name] = (cap_w, rest_w)
                 line.recount()
             caps_w.append((seat, cap_w))
-        regime = self.regime if governed else None
-        if (tuple(caps_w), regime) != node.latest[1:]:
-            node.latest = Grant(self._next_id(), tuple(caps_w), regime)
+        budget_id = self.budget_id if governed else None
+        if (tuple(caps_w), budget_id) != node.latest[1:]:
+            node.latest = Grant(self._next_id(), tuple(caps_w), budget_id)
             node.unacknowledged.append(node.latest)
         return node.latest
 
@@ -205,8 +205,8 @@ class Ledger:
         node = self._node(name)
         return node.fenced and not node.unacknowledged
 
-    def was_told_regime(self, name: str) -> bool:
-        return self._node(name).latest.regime == self.regime
+    def was_told_budget_id(self, name: str) -> bool:
+        return self._node(name).latest.budget_id == self.budget_id
 
     def is_fenced(self, name: str) -> bool:
         """Whether no earlier coordinator's grant can land on the node any more."""

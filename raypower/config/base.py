@@ -22,7 +22,7 @@ def _limit_w(value: object) -> float | None:
     return limit_w
 
 
-Limit = Annotated[Annotated[float, Field(gt=0)] | None, BeforeValidator(_limit_w)]
+LimitWatts = Annotated[Annotated[float, Field(gt=0)] | None, BeforeValidator(_limit_w)]
 Watts = Annotated[float, Field(gt=0), BeforeValidator(quantities.watts)]
 Seconds = Annotated[float, Field(gt=0), BeforeValidator(quantities.seconds)]
 Count = Annotated[int, BeforeValidator(quantities.count)]

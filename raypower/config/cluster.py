@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
-from raypower.config.base import ConfigError, Count, Devices, Limit, Seconds, Settings
+from raypower.config.base import ConfigError, Count, Devices, LimitWatts, Seconds, Settings
 
 
 def _names(value: object) -> object:
@@ -18,11 +18,11 @@ _LEAST_W = 100.0
 _Names = Annotated[list[str], BeforeValidator(_names)]
 
 
-class Allowance(Settings):
+class LevelConfig(Settings):
     """One level's limit: in GPU watts, or in watts at the wall. With neither, it has none."""
 
-    budget_w: Limit = None
-    wall_w: Limit = None
+    budget_w: LimitWatts = None
+    wall_w: LimitWatts = None
 
     def _check(self) -> None:
         if self.budget_w and self.wall_w:
@@ -33,16 +33,16 @@ class Allowance(Settings):
             )
 
 
-class ClusterConfig(Allowance):
+class ClusterConfig(LevelConfig):
     """The cluster's own limit, and those of the levels under it."""
 
-    groups: dict[str, Allowance] = {}
+    groups: dict[str, LevelConfig] = {}
     group_label: Annotated[str, Field(min_length=1)] = "rack"
-    every_node: Allowance = Allowance()
-    nodes: dict[str, Allowance] = {}
-    node_overhead_w: Limit = None
+    every_node: LevelConfig = LevelConfig()
+    nodes: dict[str, LevelConfig] = {}
+    node_overhead_w: LimitWatts = None
     cap_others_on: _Names = []
-    others_min_cap_w: Limit = None
+    others_min_cap_w: LimitWatts = None
     forget_after_s: Seconds = 60.0
     state_dir: str | None = None
     devices: Devices = "auto"

@@ -11,7 +11,7 @@ from raypower.config.base import (
     Count,
     Devices,
     Flag,
-    Limit,
+    LimitWatts,
     Seconds,
     Settings,
     Watts,
@@ -37,10 +37,10 @@ class Config(Settings):
     mode: Annotated[Mode, Choice] = "observe"
     name: Annotated[str, Field(min_length=1)] | None = None
     policy: Annotated[Literal["adaptive", "lit-silicon"], Choice] = "adaptive"
-    budget_w: Limit = None
-    node_budget_w: Limit = None
+    budget_w: LimitWatts = None
+    node_budget_w: LimitWatts = None
     min_cap_w: Watts | None = None
-    max_cap_w: Limit = None
+    max_cap_w: LimitWatts = None
     max_slowdown: Annotated[float, Field(ge=0), BeforeValidator(_slowdown)] = 0.005
     max_slosh_w: Watts = 20.0
     warmup_steps: Annotated[Count, Field(ge=0)] = 50
@@ -51,7 +51,7 @@ class Config(Settings):
     prove: Flag = False
     proof_block_s: Seconds = 120.0
     priority: Count = 0
-    min_budget_w: Limit = None
+    min_budget_w: LimitWatts = None
     require_control: Flag = False
     devices: Devices = "auto"
 

@@ -3,10 +3,11 @@
 Left to itself, YAML takes `0700` for 448 and `no` for false, and keeps the last of two equal keys.
 """
 
+import math
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import yaml
 
@@ -27,10 +28,8 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
         # PyYAML takes no tab before a comment or a line's end.
         content = re.sub(rb"\t[\t ]*(?=#|\r?$)", b" ", content, flags=re.MULTILINE)
-        _check_depth(content)
-        documents = [
-            _Builder().build(root, 0) for root in yaml.compose_all(content, yaml.SafeLoader)
-        ]
+        _check_size(content)
+        documents = list(yaml.load_all(content, _TextLoader))
     except yaml.YAMLError as error:
         raise ValueError(f"not valid YAML: {_cause(error)}") from None
     settings, *others = [document for document in documents if document is not None] or [{}]
@@ -41,13 +40,24 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
     return settings
 
 
-def _check_depth(content: bytes) -> None:
-    depth = 0
+def _check_size(content: bytes) -> None:
+    """An alias counts as all the values that it stands for."""
+    values = 0.0
+    sizes: dict[str | None, float] = {}
+    # For each list or mapping that is open: its anchor, and the count of values before it.
+    opened: list[tuple[str | None, float]] = []
     for event in yaml.parse(content, yaml.SafeLoader):
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
-        if depth > MOST_DEPTH:
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, values))
+            sizes[event.anchor] = math.inf
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[anchor] = values - before
+        values += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if len(opened) > MOST_DEPTH:
             raise ValueError(f"it is nested more than {MOST_DEPTH} deep")
+        if values > _MOST_VALUES:
+            raise ValueError("its aliases make it too large or too deep; write the values out")
 
 
 def _cause(error: yaml.YAMLError) -> str:
@@ -58,28 +68,23 @@ def _cause(error: yaml.YAMLError) -> str:
     return " ".join(str(error).split())
 
 
-class _Builder:
-    def __init__(self) -> None:
-        self._values = 0
+class _TextLoader(yaml.SafeLoader):
+    # With no constructor for any tag, PyYAML asks the methods below.
+    yaml_constructors: ClassVar[dict[Any, Any]] = {}
 
-    def build(self, node: yaml.Node, depth: int) -> Any:
-        self._values += 1
-        if self._values > _MOST_VALUES or depth > MOST_DEPTH:
-            raise ValueError("its aliases make it too large or too deep; write the values out")
-        if isinstance(node, yaml.SequenceNode):
-            return [self.build(item, depth + 1) for item in node.value]
-        if isinstance(node, yaml.MappingNode):
-            return self._mapping(node, depth)
+    def construct_scalar(self, node: Any) -> Any:
         return None if node.tag.endswith(":null") or not node.value.strip() else node.value
 
-    def _mapping(self, node: yaml.MappingNode, depth: int) -> dict[str, Any]:
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
         lines: dict[str, int] = {}
         values = {}
         for key, value in node.value:
-            name, line = str(key.value), key.start_mark.line + 1
+            name = str(key.value)
+            line = key.start_mark.line + 1
             if name in lines:
                 raise ValueError(f"{name} is set on lines {lines[name]} and {line}; keep one")
-            lines[name], values[name] = line, self.build(value, depth + 1)
+            lines[name] = line
+            values[name] = self.construct_object(value)
             if values[name] is None and node.flow_style:
                 _check_bare_key(name, line)
         if isinstance(values.get("<<"), dict):

@@ -13,14 +13,14 @@ from raypower.budget.limits import Limit
 from raypower.config import ClusterConfig
 from raypower.coordinator.levels import Level, caps_others, levels_of
 from raypower.coordinator.nodes import Site
-from raypower.coordinator.store import Enrolment
+from raypower.coordinator.store import Member
 from raypower.coordinator.tenants.training.job import Job
 from raypower.protocol.grants import Seat
 from raypower.protocol.ids import CLUSTER, SIMULATED
 from raypower.protocol.keeper import Hold
 
 # Shares are left as they are until something that they rest on has moved by this much.
-_STIR = 0.01
+_REALLOCATE_THRESHOLD = 0.01
 # An idle node's agent is not started for a smaller raise.
 _WORTH_W = 10.0
 # A summoned agent that has not answered by then is not waited for.
@@ -46,7 +46,7 @@ class Administration:
     def __init__(
         self,
         config: ClusterConfig,
-        members: Mapping[str, Enrolment],
+        members: Mapping[str, Member],
         sites: Mapping[str, Site],
         ledger: Ledger,
         stale_s: float,
@@ -91,7 +91,7 @@ class Administration:
 
     def to_adopt(self, site: Site) -> list[str]:
         """Those to hold for the cluster. One that an earlier Ray node held is taken over."""
-        if site.regime != self._ledger.regime or site.key not in self.members:
+        if site.budget_id != self._ledger.budget_id or site.key not in self.members:
             return []
         return [
             name
@@ -106,7 +106,7 @@ class Administration:
         site = self._sites.get(node)
         if site is None or not site.is_listed or not self._ledger.is_settled(node):
             return True
-        if not self._ledger.was_told_regime(node) or self.to_adopt(site):
+        if not self._ledger.was_told_budget_id(node) or self.to_adopt(site):
             return True
         if site.heard_s < self._stale_s or self._is_outdated(site):
             return True
@@ -200,7 +200,10 @@ class Administration:
         if self._basis is None or self._basis[0] != cast:
             return False
         before_w = self._basis[1]
-        return bool((watts[0] == before_w[0]).all() and np.allclose(watts, before_w, rtol=_STIR))
+        return bool(
+            (watts[0] == before_w[0]).all()
+            and np.allclose(watts, before_w, rtol=_REALLOCATE_THRESHOLD)
+        )
 
     def _others_w(self, plan: Plan, alive: set[str], now_s: float) -> Floats:
         """Rows of least, owed and spare watts for every GPU, as if no job could move any."""
@@ -230,7 +233,7 @@ class Administration:
     def _why_stuck(self, site: Site, name: str, hold: Hold | None, answers: bool) -> str | None:
         if not answers:
             return f"are on node {site.key[:8]} ({site.host}), which does not answer"
-        if site.regime != self._ledger.regime:
+        if site.budget_id != self._ledger.budget_id:
             return f"are on node {site.key[:8]}, which `restore` took out; run `raypower up` again"
         if hold is None:
             refusal = site.refused.get((CLUSTER, name))

@@ -13,7 +13,7 @@ from raypower.coordinator import change_log, gpu_names, membership
 from raypower.coordinator.administration import Administration
 from raypower.coordinator.membership import Census
 from raypower.coordinator.nodes import SILENCE_S, Site
-from raypower.coordinator.store import Enrolment, Saved, Store
+from raypower.coordinator.store import Member, Saved, Store
 from raypower.coordinator.tenants.training.job import DRIVER_SILENCE_S, Job
 from raypower.protocol.grants import HEARTBEAT_S, Seat
 from raypower.protocol.ids import SIMULATED, loan_id
@@ -44,7 +44,7 @@ class Arbiter:
         # With nothing saved, only a job's driver knows what was done to the job.
         self._drivers_awaited_s = -math.inf if self.saved.epoch else now_s + DRIVER_SILENCE_S
         self.epoch = max(least_epoch, self.saved.epoch + 1)
-        self.ledger = Ledger(self.epoch, self.saved.regime)
+        self.ledger = Ledger(self.epoch, self.saved.budget_id)
         self.sites: dict[str, Site] = {}
         self.administration: Administration | None = None
         # Nodes whose keepers held a job's GPUs when they were last heard.
@@ -61,7 +61,7 @@ class Arbiter:
         change_log.note_limits(ClusterConfig(), config, "it was saved")
 
     def jobs(self) -> list[Job]:
-        """Running and recent jobs, oldest first."""
+        """Running and window jobs, oldest first."""
         return sorted(self._jobs.values(), key=lambda job: job.spec.started_s)
 
     def job(self, spec: JobSpec, now_s: float) -> Job:
@@ -83,10 +83,10 @@ class Arbiter:
         site.boot = site.boot or heartbeat.boot or heartbeat.host
         gpu_names.qualify(heartbeat, site.boot)
         self._hear(site, heartbeat, now_s)
-        for crew in heartbeat.crews:
-            job = self.job(crew.job, now_s)
+        for group in heartbeat.groups:
+            job = self.job(group.job, now_s)
             if job.has_driver or now_s >= self._drivers_awaited_s:
-                reply.orders[crew.attempt], own_w = job.hear_crew(site, crew, now_s)
+                reply.assignments[group.attempt], own_w = job.hear_crew(site, group, now_s)
                 wanted_w |= own_w
         tree = self.administration
         if governed := tree and tree.governs(node):
@@ -102,7 +102,7 @@ class Arbiter:
             reply.grant = self.ledger.grant(node, wanted_w, node in self.saved.members)
         elif heartbeat.keeper_error:
             reply.grant = self.ledger.latest(node)
-        reply.ended_regimes = self._ended_regimes
+        reply.ended_budget_ids = self._ended_regimes
         reply.ask_keeper = node in self.watched
         reply.stay = reply.ask_keeper or bool(tree and governed and tree.needs_agent(node))
         gpu_names.unqualify(reply)
@@ -190,9 +190,9 @@ class Arbiter:
         (self.insist if insist else self.save)(jobs=jobs | {job.spec.id: changes})
         job.change(changes, cause, now_s)
 
-    def set_regime(self, regime: str, config: ClusterConfig, cause: str, **fields: Any) -> None:
+    def set_regime(self, budget_id: str, config: ClusterConfig, cause: str, **fields: Any) -> None:
         """Start or change the administrator's budgets. `fields` are saved along with them."""
-        self.save(regime=regime, past_regimes=self._regimes_before(regime), **fields)
+        self.save(budget_id=budget_id, past_budget_ids=self._regimes_before(budget_id), **fields)
         self._follow_regime(config, cause)
 
     def end_regime(self, cause: str) -> None:
@@ -202,8 +202,8 @@ class Arbiter:
         """
         state_dir = self.saved.cluster.get("state_dir")
         self.insist(
-            regime=None,
-            past_regimes=self._regimes_before(None),
+            budget_id=None,
+            past_budget_ids=self._regimes_before(None),
             cluster={"state_dir": state_dir} if state_dir else {},
             members={},
             departed=membership.still_departed(self._departed_with(self.saved.members), ()),
@@ -221,39 +221,39 @@ class Arbiter:
     @property
     def _ended_regimes(self) -> list[str]:
         """While budgets are up, they take over what earlier ones held."""
-        return [] if self.saved.regime else self.saved.past_regimes
+        return [] if self.saved.budget_id else self.saved.past_budget_ids
 
-    def _regimes_before(self, regime: str | None) -> list[str]:
-        current = self.saved.regime
-        replaced = [current] if current and current != regime else []
-        return (self.saved.past_regimes + replaced)[-_PAST_REGIMES_KEPT:]
+    def _regimes_before(self, budget_id: str | None) -> list[str]:
+        current = self.saved.budget_id
+        replaced = [current] if current and current != budget_id else []
+        return (self.saved.past_budget_ids + replaced)[-_PAST_REGIMES_KEPT:]
 
     def _follow_regime(self, config: ClusterConfig, cause: str) -> None:
         before = self.administration.config if self.administration else ClusterConfig()
         change_log.note_limits(before, config, cause)
         self._changed_s = self._ticked_s + 1e-3
-        if self.saved.regime != self.ledger.regime:
-            what = "are up" if self.saved.regime else "have ended"
+        if self.saved.budget_id != self.ledger.budget_id:
+            what = "are up" if self.saved.budget_id else "have ended"
             change_log.note(f"the administrator's budgets {what}", cause)
-            self.ledger.change_regime(self.saved.regime)
+            self.ledger.change_budget_id(self.saved.budget_id)
             self._catching_up_s = self._ticked_s
             for site in self.sites.values():
                 site.forget_refusals()
-                if site.regime in self._ended_regimes:
-                    site.leave_regime()
+                if site.budget_id in self._ended_regimes:
+                    site.leave_budgets()
         self._administer(config)
 
     def _hear(self, site: Site, heartbeat: Heartbeat, now_s: float) -> None:
         site.hear(heartbeat, now_s)
-        if site.regime in self._ended_regimes:
-            site.leave_regime()
+        if site.budget_id in self._ended_regimes:
+            site.leave_budgets()
         if report := heartbeat.report:
-            standings = site.standings(self.ledger.regime)
-            self.ledger.hear(site.key, heartbeat.number, report.acknowledged, standings)
+            standings = site.standings(self.ledger.budget_id)
+            self.ledger.on_report(site.key, heartbeat.number, report.acknowledged, standings)
             self.watched.pop(site.key, None)
             if held_w := site.held_for_jobs():
                 gpus_w = {name: w for name, w in held_w.items() if name != loan_id(site.key)}
-                self.watched[site.key] = Enrolment(
+                self.watched[site.key] = Member(
                     host=site.host, group=None, most_w=gpus_w, node=site.key
                 )
 
@@ -265,7 +265,7 @@ class Arbiter:
                 if node not in self.sites:
                     self.ledger.forget(node)
         self.administration = None
-        if self.saved.regime:
+        if self.saved.budget_id:
             self.administration = Administration(
                 config, self.saved.members, self.sites, self.ledger, self._changed_s
             )
@@ -288,7 +288,7 @@ class Arbiter:
         before = self.saved.members
         label = self.administration.config.group_label
         listed = [s for node in live if (s := self.sites.get(node)) and s.is_listed]
-        now = {s.key: membership.enrolment(s, before.get(s.key), census, label) for s in listed}
+        now = {s.key: membership.as_member(s, before.get(s.key), census, label) for s in listed}
         changed = {node: member for node, member in now.items() if member != before.get(node)}
         if changed and self._save_members(before | changed):
             for node, member in changed.items():
@@ -307,7 +307,7 @@ class Arbiter:
         return all(
             (site := self.sites.get(node))
             and site.is_listed
-            and site.regime == self.ledger.regime
+            and site.budget_id == self.ledger.budget_id
             and self.ledger.is_fenced(node)
             for node in tree.members
         )
@@ -353,7 +353,7 @@ class Arbiter:
             self.ledger.forget(node)
             self.watched.pop(node, None)
 
-    def _save_members(self, members: dict[str, Enrolment]) -> bool:
+    def _save_members(self, members: dict[str, Member]) -> bool:
         assert self.administration
         leaving = [node for node in self.saved.members if node not in members]
         reached = [(member.host, member.most_w) for member in members.values()]
@@ -362,7 +362,7 @@ class Arbiter:
             self._administer(self.administration.config)
         return is_saved
 
-    def _departed_with(self, leaving: Collection[str]) -> list[Enrolment]:
+    def _departed_with(self, leaving: Collection[str]) -> list[Member]:
         """Only a node that is known to have had every cap as found is left out."""
         return self.saved.departed + [
             replace(self.saved.members[node], node=node)

@@ -4,7 +4,7 @@ import logging
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
-from raypower.config import Allowance, ClusterConfig
+from raypower.config import ClusterConfig, LevelConfig
 
 FILE = "raypower-changes.log"
 
@@ -38,7 +38,7 @@ def note_limits(before: ClusterConfig, after: ClusterConfig, cause: str) -> None
 
 def limits_of(config: ClusterConfig) -> dict[str, str]:
     """Each level that has a limit, and that limit in words."""
-    levels: dict[str, Allowance] = {"cluster": config, "every node": config.every_node}
+    levels: dict[str, LevelConfig] = {"cluster": config, "every node": config.every_node}
     levels |= {f"group:{name}": own for name, own in config.groups.items()}
     levels |= {f"node:{name}": own for name, own in config.nodes.items()}
     return {

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from raypower.config import Allowance, ClusterConfig, ConfigError, given, with_changes
+from raypower.config import ClusterConfig, ConfigError, LevelConfig, given, with_changes
 from raypower.control import Gpu
 from raypower.control.bounds import Bounds
 from raypower.coordinator import change_log, membership, store
@@ -25,21 +25,21 @@ class Commands:
     def up(self, settings: Mapping[str, Any] | None, keep: bool = False) -> Answer:
         """With `keep`, nodes that `restore` took out stay out. With no settings, the last stay."""
         arbiter = self._arbiter
-        regime = arbiter.saved.regime
+        budget_id = arbiter.saved.budget_id
         if settings is None:
-            if not regime:
+            if not budget_id:
                 return {"unsaved": not keep}
             settings = arbiter.saved.cluster
         config, notes = ClusterConfig(**settings), []
         self._check_replaces(config, settings)
         inherited: dict[str, Any] = {}
-        kept = store.read(Path(config.state_dir)) if config.state_dir and not regime else None
+        kept = store.read(Path(config.state_dir)) if config.state_dir and not budget_id else None
         # A new head node, with the old one's volume.
         if kept and kept.epoch and arbiter.saved.cluster.get("state_dir") != config.state_dir:
             departed = [*arbiter.saved.departed, *kept.departed, *kept.members.values()]
             inherited["departed"] = membership.still_departed(departed, ())
         # Budgets set since the last `up` hold.
-        if kept and kept.regime and (resumed := ClusterConfig(**kept.cluster)) != config:
+        if kept and kept.budget_id and (resumed := ClusterConfig(**kept.cluster)) != config:
             config = resumed
             notes.append(
                 f"the budgets saved in {config.state_dir} hold, and not the file's; "
@@ -50,26 +50,28 @@ class Commands:
             notes.append(f"the config has no limit for {', '.join(lifted)}, so there is now none")
         if tree := arbiter.administration:
             inherited["members"] = tree.members if tree.config.devices == config.devices else {}
-        regime = regime if keep and regime else secrets.token_hex(8)
-        arbiter.set_regime(regime, config, "the command `up`", cluster=given(config), **inherited)
+        budget_id = budget_id if keep and budget_id else secrets.token_hex(8)
+        arbiter.set_regime(
+            budget_id, config, "the command `up`", cluster=given(config), **inherited
+        )
         return {"notes": notes}
 
     def budget(self, level: str, watts: object, wall: bool = False) -> Answer:
         kind, _, name = level.partition(":")
         limit = given(
-            Allowance(**{} if watts is None else {"wall_w" if wall else "budget_w": watts})
+            LevelConfig(**{} if watts is None else {"wall_w" if wall else "budget_w": watts})
         )
         if kind == "job":
             if wall:
                 raise ConfigError("a job's budget is in GPU watts, not wall watts")
             return self._change("budget", name, {"budget_w": limit.get("budget_w")})
         tree = self._arbiter.administration
-        regime = self._arbiter.saved.regime
-        if tree is None or regime is None:
+        budget_id = self._arbiter.saved.budget_id
+        if tree is None or budget_id is None:
             raise ConfigError("the cluster has no administrator's budgets; run `raypower up` first")
         config = with_limit(tree.config, tree.members, level, limit)
         self._check_possible(config)
-        self._arbiter.set_regime(regime, config, "the command `budget`", cluster=given(config))
+        self._arbiter.set_regime(budget_id, config, "the command `budget`", cluster=given(config))
         return {}
 
     def mode(self, job: str, mode: str) -> Answer:
@@ -91,7 +93,7 @@ class Commands:
         # With no budgets to judge by, it is for each keeper to ask for `force`.
         force = force or arbiter.administration is not None
         cause = "the command `restore` or `down`"
-        if arbiter.saved.regime:
+        if arbiter.saved.budget_id:
             arbiter.end_regime(cause)
         for job in arbiter.jobs():
             if not job.driver.outcome:
@@ -161,7 +163,7 @@ class Commands:
         changes = job.changes.followed_by(
             {key: getattr(config, key) for key in settings},
             paused=job.changes.paused if paused is None else paused,
-            bids="mode" in settings and config.mode != "observe" and is_off,
+            asks_afresh="mode" in settings and config.mode != "observe" and is_off,
         )
         self._arbiter.change_job(job, changes, f"the command `{verb}`", self._now_s)
         return {"job": job.spec.id}

@@ -30,18 +30,18 @@ class ClusterGauges:
         budgets = [(b, b["name"] or "all", simulated) for b in cluster_budgets(arbiter)]
         for job in arbiter.jobs():
             tags = (job.spec.name, str(job.config.devices == "simulated").lower())
-            picture = job.attempt.recent.picture() if job.attempt else None
+            summary = job.attempt.window.summary() if job.attempt else None
             if job.outcome(now_s):
                 self._jobs.set(tags, 0, None, None, -1, 0)
                 continue
             budgets += [(budget, *tags) for budget in job_budgets(job)[:1]]
-            if picture is None:
+            if summary is None:
                 self._jobs.set(tags, 1, None, None, -1, len(job.warnings(now_s)))
                 continue
             stragglers = (job.diagnosis() or {}).get("stragglers")
             last = stragglers[0]["rank"] if stragglers else -1
-            lead_s = float(picture.lead_s.max()) if picture.has_marks else None
-            self._jobs.set(tags, 1, picture.step_s, lead_s, last, len(job.warnings(now_s)))
+            lead_s = float(summary.lead_s.max()) if summary.has_marks else None
+            self._jobs.set(tags, 1, summary.step_s, lead_s, last, len(job.warnings(now_s)))
         for budget, name, simulated in budgets:
             # A large cluster has too many nodes for a series each, but none that falls short.
             is_pending = budget["status"] == "pending"

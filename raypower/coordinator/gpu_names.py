@@ -24,8 +24,8 @@ def aliases(name: str, host: str) -> set[str]:
 
 
 def qualify(heartbeat: Heartbeat, boot: str) -> None:
-    for crew in heartbeat.crews:
-        for member in crew.members:
+    for group in heartbeat.groups:
+        for member in group.members:
             member.device = member.device and qualified(member.device, boot)
     if report := heartbeat.report:
         report.devices = {qualified(name, boot): d for name, d in report.devices.items()}

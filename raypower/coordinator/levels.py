@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from raypower.config import Allowance, ClusterConfig, ConfigError, given
-from raypower.coordinator.store import Enrolment
+from raypower.config import ClusterConfig, ConfigError, LevelConfig, given
+from raypower.coordinator.store import Member
 
 _SHORTEST_ID = 6
 
@@ -26,12 +26,16 @@ class Level:
         return f"{self.kind}:{self.name}" if self.name else self.kind
 
 
-def levels_of(config: ClusterConfig, members: Mapping[str, Enrolment]) -> list[Level]:
-    def level(kind: str, name: str | None, allowance: Allowance, nodes: list[str]) -> Level:
+def levels_of(config: ClusterConfig, members: Mapping[str, Member]) -> list[Level]:
+    def level(kind: str, name: str | None, level_config: LevelConfig, nodes: list[str]) -> Level:
         # Ray nodes that share a host's GPUs share its overhead too.
         hosts = len({frozenset(members[node].most_w) for node in nodes})
         overhead_w = config.node_overhead_w and config.node_overhead_w * hosts
-        limit_w = allowance.wall_w - (overhead_w or 0) if allowance.wall_w else allowance.budget_w
+        limit_w = (
+            level_config.wall_w - (overhead_w or 0)
+            if level_config.wall_w
+            else level_config.budget_w
+        )
         devices = dict.fromkeys(device for node in nodes for device in members[node].most_w)
         return Level(kind, name, nodes, list(devices), limit_w, overhead_w)
 
@@ -41,23 +45,23 @@ def levels_of(config: ClusterConfig, members: Mapping[str, Enrolment]) -> list[L
             groups.setdefault(member.group, []).append(node)
     return [
         level("cluster", None, config, list(members)),
-        *(level("group", n, config.groups.get(n, Allowance()), own) for n, own in groups.items()),
-        *(level("node", n, _node_allowance(config, n, m), [n]) for n, m in members.items()),
+        *(level("group", n, config.groups.get(n, LevelConfig()), own) for n, own in groups.items()),
+        *(level("node", n, _node_config(config, n, m), [n]) for n, m in members.items()),
     ]
 
 
-def is_named(name: str, node: str, member: Enrolment) -> bool:
+def is_named(name: str, node: str, member: Member) -> bool:
     """A node goes by its host name, or by the start of its id."""
     return name == member.host or (len(name) >= _SHORTEST_ID and node.startswith(name))
 
 
-def caps_others(config: ClusterConfig, node: str, member: Enrolment) -> bool:
+def caps_others(config: ClusterConfig, node: str, member: Member) -> bool:
     return any(
         n in ("all", member.group) or is_named(n, node, member) for n in config.cap_others_on
     )
 
 
-def strays(config: ClusterConfig, members: Mapping[str, Enrolment]) -> list[str]:
+def strays(config: ClusterConfig, members: Mapping[str, Member]) -> list[str]:
     """The names in the config that apply to no node."""
     groups = {member.group for member in members.values()}
     nodes = [*config.nodes, *(n for n in config.cap_others_on if n != "all" and n not in groups)]
@@ -68,13 +72,13 @@ def strays(config: ClusterConfig, members: Mapping[str, Enrolment]) -> list[str]
 
 
 def with_limit(
-    config: ClusterConfig, members: Mapping[str, Enrolment], level: str, limit: dict[str, Any]
+    config: ClusterConfig, members: Mapping[str, Member], level: str, limit: dict[str, Any]
 ) -> ClusterConfig:
     """`level` is `cluster`, `group:NAME` or `node:NAME`; `limit` has `budget_w` or `wall_w`."""
     kind, _, name = level.partition(":")
     settings = given(config)
     if level == "cluster":
-        settings = {k: v for k, v in settings.items() if k not in Allowance.model_fields} | limit
+        settings = {k: v for k, v in settings.items() if k not in LevelConfig.model_fields} | limit
     elif kind == "group" and name:
         known = {*config.groups, *(member.group for member in members.values() if member.group)}
         if name not in known:
@@ -93,6 +97,6 @@ def with_limit(
     return ClusterConfig(**settings)
 
 
-def _node_allowance(config: ClusterConfig, node: str, member: Enrolment) -> Allowance:
+def _node_config(config: ClusterConfig, node: str, member: Member) -> LevelConfig:
     named = [own for name, own in config.nodes.items() if is_named(name, node, member)]
     return named[-1] if named else config.every_node

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from raypower.budget.ledger import Ledger
 from raypower.coordinator import gpu_names
 from raypower.coordinator.nodes import Site
-from raypower.coordinator.store import Enrolment
+from raypower.coordinator.store import Member
 from raypower.devices.interface import is_simulated
 from raypower.protocol.ids import SIMULATED, loan_id
 
@@ -20,7 +20,7 @@ def is_in_ray(node: str, census: Census) -> bool:
     return node.removesuffix(SIMULATED) in census
 
 
-def enrolment(site: Site, before: Enrolment | None, census: Census, group_label: str) -> Enrolment:
+def as_member(site: Site, before: Member | None, census: Census, group_label: str) -> Member:
     """A GPU that a node has once listed goes on counting, whether or not it still answers."""
     labels, has_gpus = census[site.key.removesuffix(SIMULATED)]
     listed_w = site.inventory_w or {}
@@ -29,7 +29,7 @@ def enrolment(site: Site, before: Enrolment | None, census: Census, group_label:
     known_w = before.most_w if before else {}
     most_w = {name: w for name, w in known_w.items() if gpu_names.bare(name) not in read} | read_w
     expected = max(len(listed_w), int(has_gpus), len(known_w) + (before.unread if before else 0))
-    return Enrolment(
+    return Member(
         host=site.host,
         group=labels.get(group_label) or site.group,
         most_w=most_w,
@@ -41,7 +41,7 @@ def successions(
     gpus: Mapping[str, set[str]],
     missed_s: Mapping[str, float],
     sites: Mapping[str, Site],
-    members: Mapping[str, Enrolment],
+    members: Mapping[str, Member],
 ) -> dict[str, set[str]]:
     """For each node that has left Ray, those of its `gpus` that a live node has reported since.
 
@@ -61,15 +61,15 @@ def successions(
     return {node: names for node, names in passed.items() if names}
 
 
-def gpus_of(node: str, ledger: Ledger, members: Mapping[str, Enrolment]) -> set[str]:
+def gpus_of(node: str, ledger: Ledger, members: Mapping[str, Member]) -> set[str]:
     """All that it ever reported. Its last report names only those that were then in use."""
     reported = ledger.devices_of(node) - {loan_id(node)}
     return reported.union(members[node].most_w if node in members else ())
 
 
 def still_departed(
-    departed: Iterable[Enrolment], reached: Iterable[tuple[str, Collection[str]]]
-) -> list[Enrolment]:
+    departed: Iterable[Member], reached: Iterable[tuple[str, Collection[str]]]
+) -> list[Member]:
     """Those with a GPU on none of the hosts `reached`, each of which is a name and its GPUs.
 
     Simulated GPUs end with their node, so nothing is left to restore.

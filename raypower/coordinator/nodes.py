@@ -27,7 +27,7 @@ class Site:
     number: int = -1
     heard_s: float = -math.inf
     devices: dict[str, DeviceReport] = field(default_factory=dict)
-    regime: str | None = None
+    budget_id: str | None = None
     # As its keeper names it.
     group: str | None = None
     warnings: list[str] = field(default_factory=list)
@@ -73,9 +73,9 @@ class Site:
     def forget_refusals(self) -> None:
         self.refused = {seat: why for seat, why in self.refused.items() if seat[0] != CLUSTER}
 
-    def leave_regime(self) -> None:
+    def leave_budgets(self) -> None:
         """Its budgets have ended. Under the next ones, it must list its GPUs afresh."""
-        self.regime = None
+        self.budget_id = None
         self.inventory_w = None
         self.was_asked = False
 
@@ -107,9 +107,9 @@ class Site:
     def gpu_ids(self) -> list[str]:
         return [n for n, d in self.devices.items() if d.range_w and n != loan_id(self.key)]
 
-    def standings(self, regime: str | None) -> dict[str, Standing]:
+    def standings(self, budget_id: str | None) -> dict[str, Standing]:
         """A device of which nothing is known is left out. It keeps any count that it had."""
-        is_lasting = regime is not None and regime == self.regime
+        is_lasting = budget_id is not None and budget_id == self.budget_id
         return {
             name: _standing(device, is_lasting)
             for name, device in self.devices.items()
@@ -118,7 +118,7 @@ class Site:
 
     def _hear_report(self, report: Report, now_s: float) -> None:
         self.heard_s = now_s
-        self.regime = report.regime
+        self.budget_id = report.budget_id
         self.group = report.group
         self.warnings = report.warnings
         loan = loan_id(self.key)

@@ -6,11 +6,11 @@ from raypower.coordinator.budget_view import cluster_budgets, job_budgets
 from raypower.coordinator.gpu_names import bare
 from raypower.coordinator.tenants.training.job import Job
 from raypower.protocol.ids import SIMULATED
-from raypower.protocol.messages import Announcement, Bulletin
+from raypower.protocol.messages import Announcement, RecordUpdate
 from raypower.report.fields import Fields
 
 
-def announce(arbiter: Arbiter, announcement: Announcement, now_s: float) -> Bulletin:
+def announce(arbiter: Arbiter, announcement: Announcement, now_s: float) -> RecordUpdate:
     """Take a driver's word, and answer with its job's warnings and the record's new lines."""
     job = arbiter.job(announcement.job, now_s)
     if announcement.changes and announcement.changes.revision > job.changes.revision:
@@ -22,7 +22,7 @@ def announce(arbiter: Arbiter, announcement: Announcement, now_s: float) -> Bull
     job.hear_driver(announcement, now_s)
     epoch, received = announcement.received
     lines, last = job.recorder.take(received if epoch == arbiter.epoch else 0)
-    return Bulletin(
+    return RecordUpdate(
         warnings=job.warnings(now_s), lines=lines, last=(arbiter.epoch, last), changes=job.changes
     )
 
@@ -43,4 +43,4 @@ def note(job: Job, levels: list[Fields], now_s: float) -> None:
     wide = [budget for budget in levels + job_budgets(job) if budget["level"] != "node"]
     counted = all(device.telemetry.energy_j for device in attempt.devices.values())
     findings = view.describe_findings(job, now_s) | {"mode": job.config.mode, "counters": counted}
-    job.recorder.note_findings(gpus, attempt.recent.picture(), wide, findings, now_s)
+    job.recorder.note_findings(gpus, attempt.window.summary(), wide, findings, now_s)

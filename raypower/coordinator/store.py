@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from raypower.config import ConfigError
@@ -19,7 +19,7 @@ FOLDER = "coordinator"
 _FILE = "coordinator.json"
 
 
-class Enrolment(Struct, kw_only=True, frozen=True):
+class Member(Struct, kw_only=True, frozen=True):
     """A node under the administrator's budgets, with the highest cap of each of its GPUs.
 
     It has `unread` more GPUs, whose highest caps could not be read.
@@ -32,7 +32,7 @@ class Enrolment(Struct, kw_only=True, frozen=True):
     unread: int = 0
     node: str = ""
 
-    def without(self, names: Collection[str]) -> "Enrolment":
+    def without(self, names: Collection[str]) -> "Member":
         return replace(self, most_w={n: w for n, w in self.most_w.items() if n not in names})
 
 
@@ -46,14 +46,14 @@ class WarmStart(Struct, kw_only=True, frozen=True):
 class Saved(Struct, kw_only=True, frozen=True):
     format: int = FORMAT
     epoch: int = 0
-    regime: str | None = None
-    past_regimes: list[str] = []
+    budget_id: str | None = field(name="regime", default=None)
+    past_budget_ids: list[str] = []
     cluster: dict[str, Any] = {}
-    members: dict[str, Enrolment] = {}
+    members: dict[str, Member] = {}
     # Nodes that have left, whose keepers may still hold lowered caps, oldest first.
-    departed: list[Enrolment] = []
+    departed: list[Member] = []
     # The nodes whose keepers hold a job's GPUs, each with those GPUs.
-    watched: dict[str, Enrolment] = {}
+    watched: dict[str, Member] = {}
     jobs: dict[str, Changes] = {}
     # By a job's name and settings.
     warm_starts: dict[str, WarmStart] = {}
@@ -104,7 +104,7 @@ class SavedFile:
             former_folder, theirs = _follow(former.path.parent)
             # A coordinator of the first release that was never pointed to `home` knows nothing of
             # it, so its lack of budgets means nothing. The spare copy shows that it was pointed.
-            is_informed = theirs.regime or former.spare.exists() or not saved.epoch
+            is_informed = theirs.budget_id or former.spare.exists() or not saved.epoch
             if is_informed and theirs.epoch > saved.epoch:
                 folder = former_folder
                 saved = theirs

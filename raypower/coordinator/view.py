@@ -39,7 +39,7 @@ def describe(arbiter: Arbiter, now_s: float) -> Fields:
 
 def describe_job(job: Job, now_s: float) -> Fields:
     config, attempt = job.config, job.attempt
-    picture = attempt.recent.picture() if attempt else None
+    summary = attempt.window.summary() if attempt else None
     findings = describe_findings(job, now_s)
     stragglers = findings["diagnosis"] and findings["diagnosis"]["stragglers"]
     return {
@@ -53,7 +53,7 @@ def describe_job(job: Job, now_s: float) -> Fields:
         "started_s": job.spec.started_s,
         "restarts": job.restarts,
         "step": attempt.step if attempt else None,
-        "step_s": picture.step_s if picture else None,
+        "step_s": summary.step_s if summary else None,
         "straggler": stragglers[0]["rank"] if stragglers else None,
         **findings,
         "budgets": job_budgets(job),
@@ -77,9 +77,9 @@ def describe_findings(job: Job, now_s: float) -> Fields:
 
 def describe_gpus(attempt: Attempt) -> list[Fields]:
     times_s: Any = np.full((attempt.world_size, len(_TIMES)), np.nan)
-    picture, phases_s = attempt.recent.picture(), attempt.phases_s()
-    if picture and phases_s is not None and not attempt.problem:
-        times_s[:] = np.column_stack([picture.lead_s, picture.start_s, phases_s])
+    summary, phases_s = attempt.window.summary(), attempt.phases_s()
+    if summary and phases_s is not None and not attempt.problem:
+        times_s[:] = np.column_stack([summary.lead_s, summary.start_s, phases_s])
     times_s = np.where(np.isnan(times_s), np.array(None), times_s).tolist()
     gpus = []
     for index, (site, name) in sorted(attempt.ranks.items()):
@@ -115,7 +115,7 @@ def _warnings(arbiter: Arbiter, now_s: float) -> list[str]:
             "if that lasts after the job has ended, run `raypower restore` there"
         )
     for site in arbiter.sites.values():
-        if site.regime and not arbiter.administration:
+        if site.budget_id and not arbiter.administration:
             warnings.append(
                 f"node {site.key[:8]} ({site.host}) keeps caps for budgets that are no longer up; "
                 "run `raypower up CONFIG`, or `raypower down --force`"

@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import Any
 
 from raypower.devices.energy import EnergyCounter
-from raypower.devices.interface import MOST_W, DeviceError, Refusal, if_readable, plausible
+from raypower.devices.interface import MOST_W, DeviceError, Refusal, Sharing, if_readable, plausible
 from raypower.protocol.telemetry import Telemetry, Throttle
 
 PREFIX = "AMD-"
@@ -151,12 +151,15 @@ class AmdGpu:
         """amdsmi does not tell of a BMC's limit."""
         return None
 
-    def shared(self) -> str | None:
+    def shared(self) -> Sharing | None:
         mode = if_readable(lambda: self._get("gpu_compute_partition"))
         if mode not in (None, "", "N/A", "SPX") or len(self._smi.handles(self._id)) > 1:
-            return f"it is partitioned ({mode or 'mode unknown'}), and its partitions share one cap"
+            return Sharing(
+                f"it is partitioned ({mode or 'mode unknown'}), and its partitions share one cap",
+                undo="amd-smi set -g all -C SPX",
+            )
         if self._get("gpu_id") in _TWO_DIE_PCI_IDS:
-            return "it is one of an MI250's two dies, which share one cap"
+            return Sharing("it is one of an MI250's two dies, which share one cap")
         return None
 
     def users(self) -> list[int]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from raypower.devices.energy import EnergyCounter
-from raypower.devices.interface import DeviceError, Unit, if_readable
+from raypower.devices.interface import DeviceError, NoCpuControl, Unit, if_readable
 
 PREFIX = "cpu-"
 SYSFS_VARIABLE = "RAYPOWER_SYSFS"
@@ -35,7 +35,7 @@ def sysfs() -> Path:
 
 @dataclass(frozen=True)
 class CpuLimit:
-    """A `Limit`: one package's power, or the top frequency of one cpufreq policy."""
+    """A `Setting`: one package's power, or the top frequency of one cpufreq policy."""
 
     id: str
     unit: Unit
@@ -92,22 +92,23 @@ class Cpus:
             for limit in rapl:
                 # The kernel shows a locked limit as a disabled one.
                 if _text(limit.path.with_name("enabled")) == "0":
-                    raise DeviceError(
-                        f"the RAPL limit in {limit.path.parent} is disabled, or locked in the "
-                        "BIOS; turn off the power limit lock there"
+                    raise NoCpuControl(
+                        f"the RAPL limit in {limit.path.parent} is disabled, or locked in the BIOS",
+                        "turn off the power limit lock there",
                     )
             return rapl
         if hsmp := self._hsmp():
             return hsmp
         if not (cpufreq := self._cpufreq()):
-            raise DeviceError(
-                "no driver offers a CPU limit; load one with `sudo modprobe intel_rapl_msr` "
-                "(Intel) or `sudo modprobe amd_hsmp` (AMD). Virtual machines have none"
+            raise NoCpuControl(
+                "no driver offers a CPU limit",
+                "load one with `sudo modprobe intel_rapl_msr` "
+                "(Intel) or `sudo modprobe amd_hsmp` (AMD). Virtual machines have none",
             )
         if not self._packages():
-            raise DeviceError(
-                "cpufreq could slow the CPUs, but no meter would show the watts freed; "
-                "load one with `sudo modprobe intel_rapl_msr`, which meters AMD's CPUs too"
+            raise NoCpuControl(
+                "cpufreq could slow the CPUs, but no meter would show the watts freed",
+                "load one with `sudo modprobe intel_rapl_msr`, which meters AMD's CPUs too",
             )
         return cpufreq
 

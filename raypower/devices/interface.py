@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, Protocol, TypeVar
+from typing import Literal, NamedTuple, Protocol, TypeVar
 
 from raypower.protocol.telemetry import Telemetry
 
@@ -18,8 +18,27 @@ class DeviceError(Exception):
     """A device is missing, or a read or a write of it failed."""
 
 
+class NoCpuControl(DeviceError):
+    """The host has no CPU limit through which watts can be freed."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(f"{cause}; {remedy}")
+        self.cause = cause
+        self.remedy = remedy
+
+
 class Refusal(DeviceError):
     """A failure that trying again will not mend."""
+
+
+class Sharing(NamedTuple):
+    """Why a GPU's cap would bind other devices too, and the command that ends that, if any."""
+
+    cause: str
+    undo: str | None = None
+
+    def __str__(self) -> str:
+        return self.cause
 
 
 class Device(Protocol):
@@ -35,8 +54,8 @@ class Device(Protocol):
     def enforced_w(self) -> float | None:
         """The cap in force, if that is lower than `cap_w`."""
 
-    def shared(self) -> str | None:
-        """Why its cap would also bind other devices, if it would."""
+    def shared(self) -> Sharing | None:
+        """None if its cap binds no other device."""
 
     def users(self) -> list[int]:
         """The pids that compute on it, as far as the driver tells."""
@@ -44,7 +63,7 @@ class Device(Protocol):
     def telemetry(self) -> Telemetry: ...
 
 
-class Limit(Protocol):
+class Setting(Protocol):
     """A setting that the keeper changes and puts back: a GPU's cap, or a CPU's limit."""
 
     @property
@@ -57,7 +76,7 @@ class Limit(Protocol):
 
 @dataclass(frozen=True)
 class Cap:
-    """A GPU's cap, as a `Limit`."""
+    """A GPU's cap, as a `Setting`."""
 
     device: Device
     unit: Unit = "W"

@@ -8,7 +8,7 @@ from importlib import import_module, metadata
 from typing import Any
 
 from raypower.devices.energy import EnergyCounter
-from raypower.devices.interface import MOST_W, DeviceError, Refusal, if_readable, plausible
+from raypower.devices.interface import MOST_W, DeviceError, Refusal, Sharing, if_readable, plausible
 from raypower.protocol.telemetry import Telemetry, Throttle
 
 PREFIX = "GPU-"
@@ -154,14 +154,17 @@ class NvidiaGpu:
         # A cut between the two reads would look the same.
         return enforced_w if if_readable(self.cap_w) == before_w else None
 
-    def shared(self) -> str | None:
+    def shared(self) -> Sharing | None:
         try:
             in_mig_mode, _pending = self._get("MigMode")
         except NvmlError as error:
             if error.code not in (_UNSUPPORTED, _NO_FUNCTION):
                 raise
             return None
-        return "it is in MIG mode, and all its instances share one cap" if in_mig_mode else None
+        if not in_mig_mode:
+            return None
+        cause = "it is in MIG mode, and all its instances share one cap"
+        return Sharing(cause, undo=f"nvidia-smi -i {self._id} -mig 0")
 
     def users(self) -> list[int]:
         processes = if_readable(lambda: self._get("ComputeRunningProcesses"))

@@ -100,7 +100,7 @@ class SimulatedGpu:
     def enforced_w(self) -> float | None:
         return None
 
-    def shared(self) -> str | None:
+    def shared(self) -> None:
         return None
 
     def users(self) -> list[int]:

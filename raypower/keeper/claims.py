@@ -130,20 +130,20 @@ class Claims:
 
     def _check_allowed(self, claim: Claim, worker: Process | None) -> None:
         owner, name = claim.seat
-        regime = self._holds.journal.session(self._session).regime
+        budget_id = self._holds.journal.session(self._session).budget_id
         if owner.partition("/")[0] in self._holds.journal.barred:
             raise Refusal("`raypower restore` has put this node back, and keeps it so")
-        if (owner == CLUSTER) != (claim.worker is None) or not (claim.worker or regime):
+        if (owner == CLUSTER) != (claim.worker is None) or not (claim.worker or budget_id):
             raise Refusal(f"{name} can be held only for a worker or an administrator's budget")
         if before := self._holds.entries.get(name):
-            self._check_passes_on(name, before, regime)
+            self._check_passes_on(name, before, budget_id)
         if claim.worker and not worker:
             raise Refusal(
                 f"the worker on {name} has exited, or the keeper cannot see it; "
                 "a keeper in a container needs the host's PID namespace and CAP_SYS_PTRACE"
             )
 
-    def _check_passes_on(self, name: str, entry: Entry, regime: str | None) -> None:
+    def _check_passes_on(self, name: str, entry: Entry, budget_id: str | None) -> None:
         """Only an idle device passes on: under the same budgets, or from a pod that is gone."""
         if entry.ended:
             raise DeviceError(f"{name} is not yet restored from its last job")
@@ -151,13 +151,13 @@ class Claims:
             raise DeviceError(f"{name} is shared with another job, for which it is held")
         uid, namespace, _ = entry.session.split("/", 2)
         is_heir = (
-            regime == self._holds.journal.session(entry.session).regime
+            budget_id == self._holds.journal.session(entry.session).budget_id
             or namespace == self._peer.namespace
             or not self._is_inhabited(namespace)
         )
-        if not (regime and uid == str(self._peer.uid) and is_heir):
+        if not (budget_id and uid == str(self._peer.uid) and is_heir):
             # A node that has only just joined is about to be told of the budgets.
-            raise (Refusal if regime else DeviceError)(
+            raise (Refusal if budget_id else DeviceError)(
                 f"{name} is held under an administrator's budget; run `raypower up CONFIG` "
                 "on this cluster, or `raypower restore --force` on the node"
             )

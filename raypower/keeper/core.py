@@ -82,10 +82,10 @@ class Keeper:
                 self._accept(request.grant, session, loan_id(request.node))
             except OSError as error:
                 warnings.append(f"no cap moves, as the keeper's journal cannot be written: {error}")
-        self._end_regimes(request.ended_regimes, peer)
+        self._end_budgets(request.ended_budget_ids, peer)
         held = self._holds.entries
         self._end([n for o, n in request.release if _is_seat(held.get(n), session, o)])
-        self._settle_loan(session, request.borrower)
+        self._return_loan(session, request.borrower)
         self.watch()
         failures = self._claim_all(request, peer, session)
         listed = list_gpus(self._host, self._calls) if request.inventory else None
@@ -95,7 +95,7 @@ class Keeper:
         state = self._session(session)
         return Report(
             acknowledged=state.grant,
-            regime=state.regime,
+            budget_id=state.budget_id,
             group=self._rules.group,
             devices=devices,
             listed=listed,
@@ -122,8 +122,8 @@ class Keeper:
             return
         # A repeated grant can name a device that was claimed since. It may only cut that one.
         repeated = grant.id == state.grant
-        if grant.regime and grant.regime not in journal.barred:
-            state = replace(state, regime=grant.regime)
+        if grant.budget_id and grant.budget_id not in journal.barred:
+            state = replace(state, budget_id=grant.budget_id)
         changes: dict[str, Entry] = {}
         for (owner, name), cap_w in grant.caps_w:
             entry = journal.entries.get(name)
@@ -170,7 +170,7 @@ class Keeper:
                 failures[Seat(owner, loan_id(request.node))] = error
         return failures
 
-    def _settle_loan(self, session: str, borrower: str | None) -> None:
+    def _return_loan(self, session: str, borrower: str | None) -> None:
         """A job that no longer borrows gives the CPUs back, once its grants have returned them."""
         self._end(
             [
@@ -185,7 +185,7 @@ class Keeper:
         changes = {}
         for name in names:
             entry = self._holds.entries[name]
-            lasts = self._session(entry.session).regime and not (cpu.is_cpu(name) or entry.lost)
+            lasts = self._session(entry.session).budget_id and not (cpu.is_cpu(name) or entry.lost)
             if entry.ended or (entry.owner == CLUSTER and not for_good):
                 continue
             if lasts and not for_good:
@@ -197,13 +197,13 @@ class Keeper:
         if changes or fields:
             self._holds.insist(changes, **fields)
 
-    def _end_regimes(self, regimes: Collection[str], peer: Peer) -> None:
+    def _end_budgets(self, budget_ids: Collection[str], peer: Peer) -> None:
         """For a host that was out of reach when its budgets ended. Running jobs keep their GPUs."""
         journal = self._holds.journal
         freed = {
-            key: replace(state, regime=None)
+            key: replace(state, budget_id=None)
             for key, state in journal.sessions.items()
-            if state.regime in regimes and key.startswith(f"{peer.uid}/")
+            if state.budget_id in budget_ids and key.startswith(f"{peer.uid}/")
         }
         if freed:
             idle = [n for n, e in journal.entries.items() if e.session in freed and not e.worker]
@@ -216,8 +216,8 @@ class Keeper:
         own = {e.session for e in entries.values()} | {
             key for key in journal.sessions if _is_peers(peer, key) or peer.is_administrator
         }
-        regimes = {regime for key in own if (regime := self._session(key).regime)}
-        if regimes and not force:
+        budget_ids = {budget_id for key in own if (budget_id := self._session(key).budget_id)}
+        if budget_ids and not force:
             gpus = [e for name, e in entries.items() if not (cpu.is_cpu(name) or e.lost)]
             rise_w = sum(max(0.0, entry.found - entry.target) for entry in gpus)
             return Report(
@@ -225,13 +225,13 @@ class Keeper:
                 f"{rise_w:.0f} W, and can exceed the budget by that much; add --force to do it"
             )
         jobs = {entry.owner.partition("/")[0] for entry in entries.values()} - {CLUSTER}
-        if entries or regimes:
+        if entries or budget_ids:
             self._end(
                 entries,
                 for_good=True,
-                barred=tuple(dict.fromkeys((*journal.barred, *jobs, *regimes)))[-_REMEMBERED:],
+                barred=tuple(dict.fromkeys((*journal.barred, *jobs, *budget_ids)))[-_REMEMBERED:],
                 sessions={
-                    key: replace(state, regime=None) if key in own else state
+                    key: replace(state, budget_id=None) if key in own else state
                     for key, state in journal.sessions.items()
                 },
             )
@@ -242,7 +242,7 @@ class Keeper:
             risk = f"cannot be written ({error}), so the next keeper may move the caps again"
             restored.append(("the journal", False, risk))
         warnings = list(self._warnings)
-        if (jobs or regimes) and not self._holds.is_saved:
+        if (jobs or budget_ids) and not self._holds.is_saved:
             warnings.append(
                 "the journal has no room to remember this restore, so a running job or budget "
                 "may move the caps again; `raypower restore --cluster` prevents that"
@@ -294,7 +294,7 @@ class Keeper:
                 high_w=max((report.cap_w or 0.0, *ours_w)),
                 lost=entry.lost,
                 orphan=entry.owner == CLUSTER and entry.session != session,
-                foreign=self._session(entry.session).regime != self._session(session).regime,
+                foreign=self._session(entry.session).budget_id != self._session(session).budget_id,
             )
             if entry.lost:
                 report.error = f"another writer changed the cap of {name}, so raypower has let go"

@@ -12,8 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from raypower.devices import nvidia
-from raypower.devices.interface import DeviceError
+from raypower.devices.interface import DeviceError, NoCpuControl
 from raypower.devices.registry import Hardware
 from raypower.keeper import folder as folders
 from raypower.keeper import journal
@@ -91,13 +90,11 @@ def _privilege() -> Check:
 
 
 def _gpu(hardware: Hardware, name: str) -> Check:
-    is_nvidia = name.startswith(nvidia.PREFIX)
     try:
         device = hardware.open(name)
-        if why := device.shared():
-            undo = f"nvidia-smi -i {name} -mig 0" if is_nvidia else "amd-smi set -g all -C SPX"
-            remedy = "none: it can only be observed" if "dies" in why else f"sudo {undo}"
-            return Check(name, "warn", f"it can only be observed, as {why}", remedy)
+        if sharing := device.shared():
+            remedy = f"sudo {sharing.undo}" if sharing.undo else "none: it can only be observed"
+            return Check(name, "warn", f"it can only be observed, as {sharing.cause}", remedy)
         (lowest_w, highest_w), cap_w = device.range_w(), device.cap_w()
         enforced_w = device.enforced_w()
     except DeviceError as error:
@@ -122,9 +119,10 @@ def _cpus(hardware: Hardware) -> Check:
     try:
         limits = hardware.cpus.controls()
         values = [f"{limit.id} at {limit.read():g} {limit.unit}" for limit in limits]
+    except NoCpuControl as error:
+        return Check("cpu", "warn", f"cpu-slosh cannot work: {error.cause}", error.remedy)
     except DeviceError as error:
-        cause, _, remedy = str(error).partition("; ")
-        return Check("cpu", "warn", f"cpu-slosh cannot work: {cause}", remedy or None)
+        return Check("cpu", "warn", f"cpu-slosh cannot work: {error}")
     detail = ", ".join(values[:4]) + f" and {len(values) - 4} more" * (len(values) > 4)
     if folders.service_socket() or all(os.access(limit.path, os.W_OK) for limit in limits):
         return Check("cpu", "ok", detail)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from raypower.devices import cpu
 from raypower.devices.host import Host
-from raypower.devices.interface import Cap, DeviceError, Limit, Unit
+from raypower.devices.interface import Cap, DeviceError, Setting, Unit
 from raypower.keeper.calls import Calls
 from raypower.keeper.journal import Entry, Journal, Store
 from raypower.keeper.sensors import Sensors
@@ -92,7 +92,7 @@ class Holds:
             }
             readings = self._calls.gather(writes)
             for name, entry in due.items():
-                self._settle(name, entry, readings.get(name))
+                self._take_outcome(name, entry, readings.get(name))
 
     def read(self, names: Collection[str]) -> dict[str, Reading | DeviceError]:
         reads: dict[str, Callable[[], Reading]] = {
@@ -100,7 +100,7 @@ class Holds:
         }
         return self._calls.gather(reads)
 
-    def _limit(self, name: str) -> Limit:
+    def _limit(self, name: str) -> Setting:
         return self._host.cpus.open(name) if cpu.is_cpu(name) else Cap(self._host.open(name))
 
     def _change(
@@ -159,7 +159,7 @@ class Holds:
         self._limit(name).write(entry.target)
         return self._read(name)._replace(follows_write=True)
 
-    def _settle(self, name: str, entry: Entry, reading: Reading | DeviceError | None) -> None:
+    def _take_outcome(self, name: str, entry: Entry, reading: Reading | DeviceError | None) -> None:
         if isinstance(reading, DeviceError):
             self._fail(name, str(reading))
             return

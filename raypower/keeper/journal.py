@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Protocol
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from raypower.durable import DurableFile
 from raypower.keeper.process import boot_id
@@ -54,11 +54,11 @@ class Session(Struct, kw_only=True, frozen=True):
     """One client's Ray node: its last grant, and the administrator's budgets that it is under."""
 
     grant: GrantId | None = None
-    regime: str | None = None
+    budget_id: str | None = field(name="regime", default=None)
 
 
 class Journal(Struct, kw_only=True, frozen=True):
-    """`barred` has the jobs and the regimes that `restore` has turned away."""
+    """`barred` has the jobs and the budget ids that `restore` has turned away."""
 
     format: int = FORMAT
     boot: str = ""

@@ -62,9 +62,9 @@ class Server:
                     self._drop(key.fileobj)
             if (now_s := time.monotonic()) - watched_s >= _WATCH_PERIOD_S:
                 watched_s = now_s
-                self._tend(now_s, asked_s)
+                self._tick(now_s, asked_s)
 
-    def _tend(self, now_s: float, asked_s: float) -> None:
+    def _tick(self, now_s: float, asked_s: float) -> None:
         self._keeper.watch()
         for connection, caller in list(self._callers.items()):
             if now_s - caller.since_s > _CLIENT_TIMEOUT_S:

@@ -8,7 +8,7 @@ import numpy as np
 
 from raypower.arrays import Floats
 from raypower.measure.gains import Gains
-from raypower.measure.window import Picture
+from raypower.measure.window import WindowSummary
 
 _FEWEST_STEPS = 10
 _MOST_STRAGGLERS = 8
@@ -28,7 +28,7 @@ WORDS = {
 
 
 def diagnose(
-    picture: Picture | None,
+    summary: WindowSummary | None,
     nominal_mhz: Sequence[float | None] | None = None,
     max_slowdown: float = 0.0,
 ) -> dict[str, Any] | None:
@@ -36,18 +36,18 @@ def diagnose(
 
     `max_slowdown` is the speed that `gpu-red` could still give up.
     """
-    if picture is None or picture.steps < _FEWEST_STEPS:
+    if summary is None or summary.steps < _FEWEST_STEPS:
         return None
     found = []
     gains = Gains(slack=0.0, max_slowdown=max_slowdown, can_hasten=False)
-    if len(picture.lead_s) == 1:
+    if len(summary.lead_s) == 1:
         finding = "One GPU has no straggler."
-    elif not picture.has_marks:
+    elif not summary.has_marks:
         finding = "Only whole steps are seen, so no straggler can be named."
     else:
-        case = _Case(picture, nominal_mhz)
+        case = _Case(summary, nominal_mhz)
         found = [case.explain(index) for index in case.stragglers()]
-        finding = _no_straggler(picture.cap_w)
+        finding = _no_straggler(summary.cap_w)
         if found:
             cause = found[0]["cause"]
             finding = f"Rank {found[0]['rank']} {WORDS[cause]}."
@@ -55,8 +55,8 @@ def diagnose(
                 finding += " Watts cannot cure that: look at its data loader."
             else:
                 gains = Gains(case.slack(), max_slowdown, cause not in ("thermal", "external"))
-    summary = " ".join([finding, *gains.sentences()])
-    return {"summary": summary, "stragglers": found, "gains": gains.fields()}
+    text = " ".join([finding, *gains.sentences()])
+    return {"summary": text, "stragglers": found, "gains": gains.fields()}
 
 
 def _no_straggler(caps_w: Floats) -> str:
@@ -74,35 +74,35 @@ def _lag(behind_ms: float) -> str:
 
 
 class _Case:
-    def __init__(self, picture: Picture, nominal_mhz: Sequence[float | None] | None) -> None:
-        self._picture, self._nominal_mhz = picture, nominal_mhz
-        count = len(picture.lead_s)
+    def __init__(self, summary: WindowSummary, nominal_mhz: Sequence[float | None] | None) -> None:
+        self._summary, self._nominal_mhz = summary, nominal_mhz
+        count = len(summary.lead_s)
         # The most that chance makes of one among this many normal values.
         chance = math.sqrt(2 * math.log(count)) + 3
-        self._late = picture.lateness - picture.lateness.mean()
-        self._is_late = self._late > max(chance * picture.lateness_error, _TRIVIAL)
+        self._late = summary.lateness - summary.lateness.mean()
+        self._is_late = self._late > max(chance * summary.lateness_error, _TRIVIAL)
 
-        clocks_mhz = picture.clock_mhz
+        clocks_mhz = summary.clock_mhz
         self._deficit: Floats = clocks_mhz.mean() / clocks_mhz - 1
         # The lower median, so that one of two can stand out.
-        usual_s = np.sort(picture.start_s)[(count - 1) // 2]
-        self._held_s = picture.start_s - usual_s
-        usual_lateness = np.sort(picture.lateness)[(count - 1) // 2]
-        slowness = np.fmax(self._deficit, (1 + picture.lateness) / (1 + usual_lateness) - 1)
+        usual_s = np.sort(summary.start_s)[(count - 1) // 2]
+        self._held_s = summary.start_s - usual_s
+        usual_lateness = np.sort(summary.lateness)[(count - 1) // 2]
+        slowness = np.fmax(self._deficit, (1 + summary.lateness) / (1 + usual_lateness) - 1)
         self._is_held = (
-            (self._held_s > max(2 * chance * picture.start_error_s, _TRIVIAL_HOST * picture.step_s))
+            (self._held_s > max(2 * chance * summary.start_error_s, _TRIVIAL_HOST * summary.step_s))
             & (
                 self._held_s
-                > 0.5 * (picture.lateness - np.median(picture.lateness)) * picture.arrival_s
+                > 0.5 * (summary.lateness - np.median(summary.lateness)) * summary.arrival_s
             )
             # The optimizer runs before the first mark, and so may other work that the probe does
             # not see. A slow GPU is as late with that as with the rest.
-            & (picture.start_s > usual_s * (1.2 + np.maximum(slowness, 0.0)))
+            & (summary.start_s > usual_s * (1.2 + np.maximum(slowness, 0.0)))
         )
 
     def stragglers(self) -> list[int]:
         """The worst first, and only those at least half as bad."""
-        late_s = np.where(self._is_late, self._late * self._picture.arrival_s, 0.0)
+        late_s = np.where(self._is_late, self._late * self._summary.arrival_s, 0.0)
         late_s = np.where(self._is_held, np.maximum(late_s, self._held_s), late_s)
         worst = np.argsort(-late_s)[:_MOST_STRAGGLERS].tolist()
         return [index for index in worst if late_s[index] > late_s.max() / 2]
@@ -119,7 +119,7 @@ class _Case:
         return float(np.clip(ahead, 0, 0.5).mean())
 
     def _cause(self, index: int) -> str:
-        reasons, deficit = self._picture.throttle[index], self._deficit[index]
+        reasons, deficit = self._summary.throttle[index], self._deficit[index]
         if self._is_held[index]:
             return "host"
         for cause in ("external", "thermal"):
@@ -132,14 +132,14 @@ class _Case:
         if deficit < 0.5 * self._late[index] or (self._deficit[earlier] > deficit + 0.003).any():
             return "work"
         if reasons is None:
-            return "thermal" if self._picture.temp_c[index] >= _HOT_C else "power"
+            return "thermal" if self._summary.temp_c[index] >= _HOT_C else "power"
         # Neither its cap nor its heat holds it: its clocks are locked, or the like.
         return "power" if "power" in reasons else "external"
 
     def _evidence(self, index: int) -> list[str]:
-        picture = self._picture
-        others_s = np.delete(picture.marks_s, index, axis=0)
-        behind_ms = (picture.marks_s[index] - np.median(others_s, axis=0)) * 1e3
+        summary = self._summary
+        others_s = np.delete(summary.marks_s, index, axis=0)
+        behind_ms = (summary.marks_s[index] - np.median(others_s, axis=0)) * 1e3
         evidence = [
             f"against the other GPUs' median, {_lag(behind_ms[0])} at the first mark, "
             f"and {_lag(behind_ms[-1])} at the last"
@@ -147,16 +147,16 @@ class _Case:
         if not math.isnan(deficit := self._deficit[index]):
             nominal_mhz = self._nominal_mhz and self._nominal_mhz[index]
             share = (
-                f"{picture.clock_mhz[index] / nominal_mhz:.0%} of nominal, " if nominal_mhz else ""
+                f"{summary.clock_mhz[index] / nominal_mhz:.0%} of nominal, " if nominal_mhz else ""
             )
             evidence.append(
-                f"clock {picture.clock_mhz[index]:.0f} MHz: {share}"
+                f"clock {summary.clock_mhz[index]:.0f} MHz: {share}"
                 f"{1 / (1 + deficit) - 1:+.1%} against the job's mean"
             )
-        if not math.isnan(temp_c := picture.temp_c[index]):
-            evidence.append(f"{temp_c:.0f} °C, against a mean of {np.nanmean(picture.temp_c):.0f}")
-        if not math.isnan(picture.power_w[index] + picture.cap_w[index]):
-            evidence.append(f"draws {picture.power_w[index]:.0f} of {picture.cap_w[index]:.0f} W")
-        if (reasons := picture.throttle[index]) is not None:
+        if not math.isnan(temp_c := summary.temp_c[index]):
+            evidence.append(f"{temp_c:.0f} °C, against a mean of {np.nanmean(summary.temp_c):.0f}")
+        if not math.isnan(summary.power_w[index] + summary.cap_w[index]):
+            evidence.append(f"draws {summary.power_w[index]:.0f} of {summary.cap_w[index]:.0f} W")
+        if (reasons := summary.throttle[index]) is not None:
             evidence.append(f"throttle reasons: {', '.join(reasons) or 'none'}")
         return [line for line in evidence if "nan" not in line]

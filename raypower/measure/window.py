@@ -18,7 +18,7 @@ _STALL = 1.5
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Picture:
+class WindowSummary:
     """Arrays are `[gpu]`, and NaN where unknown. An error is the standard error of a median.
 
     `arrival_s` is the mean arrival over the marks after the first, and `start_s` that at the
@@ -45,7 +45,7 @@ class Picture:
         return bool(self.marks_s.size)
 
 
-class Recent:
+class StepWindow:
     def __init__(self, aggregate: Aggregate = "sum") -> None:
         self._aggregate = aggregate
         self._steps_s: deque[float] = deque(maxlen=_STEPS)
@@ -53,7 +53,7 @@ class Recent:
         self._rows: deque[Floats] = deque(maxlen=_STEPS)
         self._marks_s: Floats = np.empty(0)
         self._latest: Sample | None = None
-        self._picture: Picture | None = None
+        self._summary: WindowSummary | None = None
 
     def add(self, sample: Sample) -> None:
         marks_s = np.asarray(sample.marks_s, dtype=float)
@@ -83,21 +83,21 @@ class Recent:
         elif sample.step_s < _STALL * min(self._steps_s):
             mean_s = self._marks_s + (marks_s - self._marks_s) / min(len(self._rows), 10)
             self._marks_s = np.where(np.isnan(mean_s), marks_s, mean_s)
-        self._latest, self._picture = sample, None
+        self._latest, self._summary = sample, None
 
-    def picture(self) -> Picture | None:
-        if self._picture is None and self._latest is not None:
+    def summary(self) -> WindowSummary | None:
+        if self._summary is None and self._latest is not None:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", RuntimeWarning)  # of a sensor that no GPU has
-                self._picture = self._draw(self._latest)
-        return self._picture
+                self._summary = self._draw(self._latest)
+        return self._summary
 
-    def _draw(self, latest: Sample) -> Picture:
+    def _draw(self, latest: Sample) -> WindowSummary:
         rows = np.array(self._rows)
         lead_s, lateness, start_s = np.median(rows[:, :3], axis=0)
         power_w, clock_mhz, temp_c = np.nanmean(rows[:, 3:], axis=0)
         throttle = latest.throttle or [None] * len(lead_s)
-        return Picture(
+        return WindowSummary(
             steps=len(rows),
             step_s=float(np.median(self._steps_s)),
             lead_s=lead_s,

@@ -23,9 +23,9 @@ class GrantId(NamedTuple):
 class Grant(NamedTuple):
     """The caps that one node is to write. A device that it does not name stays where it is.
 
-    `regime` names the administrator's budgets, if any. Under them, a cap outlasts its job.
+    `budget_id` names the administrator's set of budgets, if any. Under them, a cap outlasts its job.
     """
 
     id: GrantId
     caps_w: tuple[tuple[Seat, float], ...] = ()
-    regime: str | None = None
+    budget_id: str | None = None

@@ -5,7 +5,7 @@ A reader passes over fields that it does not know. `VERSION` changes only when t
 
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from raypower.protocol.grants import Grant, GrantId, Seat
 from raypower.protocol.process import Process
@@ -34,7 +34,7 @@ class Request(Struct, kw_only=True):
     """Repeating one does no harm. Each Ray `node` has its own order of grants.
 
     `borrower` is the owner for whom the CPUs are claimed. `inventory` reads every GPU.
-    `ended_regimes` are administrators' budgets that are over: what is held for them is restored.
+    `ended_budget_ids` are administrators' budgets that are over: what is held for them is restored.
     """
 
     version: int = VERSION
@@ -47,7 +47,7 @@ class Request(Struct, kw_only=True):
     inventory: bool = False
     restore: bool = False
     force: bool = False
-    ended_regimes: Annotated[list[str], _Few] = []
+    ended_budget_ids: Annotated[list[str], _Few] = []
 
 
 class Hold(Struct, kw_only=True, gc=False):
@@ -88,7 +88,7 @@ class Report(Struct, kw_only=True):
     version: int = VERSION
     error: str | None = None
     acknowledged: GrantId | None = None
-    regime: str | None = None
+    budget_id: str | None = field(name="regime", default=None)
     group: str | None = None
     devices: dict[str, DeviceReport] = {}
     listed: list[str] | None = None

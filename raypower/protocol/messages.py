@@ -1,13 +1,14 @@
 """What travels over Ray: steps go from worker to agent to coordinator, and grants come back.
 
 Messages go as MessagePack, and a reader passes over fields that it does not know. So releases
-work together for as long as they share `PROTOCOL`.
+work together for as long as they share `PROTOCOL`. A field that was renamed travels under its
+first name.
 """
 
 from typing import Any, Literal, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 import raypower
 from raypower.protocol.grants import Grant
@@ -41,12 +42,14 @@ class Changes(Struct, kw_only=True, frozen=True):
     turn: int = 0
     revision: int = 0
 
-    def followed_by(self, settings: dict[str, Any], paused: bool, bids: bool = False) -> "Changes":
-        """With `bids`, the job asks for control afresh."""
+    def followed_by(
+        self, settings: dict[str, Any], paused: bool, asks_afresh: bool = False
+    ) -> "Changes":
+        """With `asks_afresh`, the job begins a new turn of asking for control."""
         return Changes(
             settings=self.settings | settings,
             paused=paused,
-            turn=self.turn + bids,
+            turn=self.turn + asks_afresh,
             revision=self.revision + 1,
         )
 
@@ -88,7 +91,7 @@ class Batch(Struct, kw_only=True):
 
 
 class Verdict(Struct, kw_only=True, frozen=True):
-    """How a bid for control went. Each return from `observe` is a new `turn`."""
+    """Whether an attempt got control. Each return from `observe` asks afresh, in a new `turn`."""
 
     controlled: bool
     problem: str | None = None
@@ -102,7 +105,9 @@ class Receipt(Struct, kw_only=True):
     done: bool = False
 
 
-class Member(Struct, array_like=True, gc=False):
+class RankUpdate(Struct, array_like=True, gc=False):
+    """One worker's news since the last heartbeat."""
+
     rank: int
     device: str | None
     steps: list[Step]
@@ -110,13 +115,13 @@ class Member(Struct, array_like=True, gc=False):
     ended: bool = False
 
 
-class Crew(Struct, kw_only=True):
+class WorkerGroup(Struct, kw_only=True):
     """An attempt's workers on one node, and the last verdict that they were given."""
 
     job: JobSpec
     attempt: str
     world_size: int
-    members: list[Member]
+    members: list[RankUpdate]
     verdict: Verdict | None = None
 
 
@@ -129,7 +134,7 @@ class Heartbeat(Struct, kw_only=True):
     node: str
     host: str
     number: int
-    crews: list[Crew] = []
+    groups: list[WorkerGroup] = field(name="crews", default_factory=list)
     report: Report | None = None
     keeper_error: str | None = None
     cpu_use: float | None = None
@@ -137,7 +142,7 @@ class Heartbeat(Struct, kw_only=True):
     boot: str = ""
 
 
-class Orders(Struct, kw_only=True, frozen=True):
+class Assignment(Struct, kw_only=True, frozen=True):
     """An attempt's devices are to be held for `owner`, or let go. `borrow` claims the CPUs too."""
 
     owner: str | None = None
@@ -153,16 +158,16 @@ class Reply(Struct, kw_only=True):
     """
 
     grant: Grant | None = None
-    orders: dict[str, Orders] = {}
+    assignments: dict[str, Assignment] = field(name="orders", default_factory=dict)
     inventory: int | None = None
     adopt: list[str] = []
     stay: bool = False
     ask_keeper: bool = False
-    ended_regimes: list[str] = []
+    ended_budget_ids: list[str] = []
 
 
 class Announcement(Struct, kw_only=True):
-    """A driver's word. `received` is the last line of the job's record that it has.
+    """A driver's heartbeat. `received` is the last line of the job's record that it has.
 
     `record_format` is the format that it writes. The first release's drivers do not send it.
     `changes` are the last that it was told of, for a coordinator that has lost its own record.
@@ -177,7 +182,9 @@ class Announcement(Struct, kw_only=True):
     changes: Changes | None = None
 
 
-class Bulletin(Struct, kw_only=True):
+class RecordUpdate(Struct, kw_only=True):
+    """The answer to an announcement: the job's warnings, and the new lines of its run record."""
+
     warnings: list[str] = []
     lines: list[bytes] = []
     last: tuple[int, int] = (0, 0)

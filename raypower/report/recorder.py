@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from raypower.arrays import Floats
 from raypower.measure.sample import Sample
-from raypower.measure.window import Picture, Recent
+from raypower.measure.window import StepWindow, WindowSummary
 
 _SAMPLE_S, _SAMPLE_S_PER_GPU = 2.0, 0.01
 _OVERDUE_SAMPLES = 3
@@ -40,15 +40,17 @@ class Recorder:
     def add_energy(self, energy_j: float) -> None:
         self._energy_j += energy_j
 
-    def see(self, sample: Sample, recent: Recent, baseline_w: Floats | None, now_s: float) -> None:
+    def see(
+        self, sample: Sample, window: StepWindow, baseline_w: Floats | None, now_s: float
+    ) -> None:
         self._steps_s.append(sample.step_s)
-        if now_s < self._due_s or (picture := recent.picture()) is None:
+        if now_s < self._due_s or (summary := window.summary()) is None:
             del self._steps_s[:-10_000]
             return
-        self._due_s = now_s + _period_s(len(picture.lead_s))
+        self._due_s = now_s + _period_s(len(summary.lead_s))
         step_s = float(np.median(self._steps_s))
         self._steps_s = []
-        lead_s = picture.lead_s if picture.has_marks else None
+        lead_s = summary.lead_s if summary.has_marks else None
         self._add_sample(sample, step_s, lead_s, baseline_w, now_s)
 
     def is_overdue(self, now_s: float) -> bool:
@@ -95,7 +97,7 @@ class Recorder:
     def note_findings(
         self,
         gpus: Sequence[tuple[str | None, str, str]],
-        picture: Picture | None,
+        summary: WindowSummary | None,
         budgets: list[dict[str, Any]],
         findings: dict[str, Any],
         now_s: float,
@@ -113,7 +115,7 @@ class Recorder:
                 {k: b[k] for k in ("level", "name", "limit_w", "caps_w", "power_w")}
                 for b in budgets
             ],
-            leads_s=_profiles(picture) if picture and picture.has_marks else [],
+            leads_s=_profiles(summary) if summary and summary.has_marks else [],
             **findings,
         )
 
@@ -137,12 +139,12 @@ def _period_s(gpus: int) -> float:
     return max(_SAMPLE_S, _SAMPLE_S_PER_GPU * gpus)
 
 
-def _profiles(picture: Picture) -> list[tuple[int, list[float] | None]]:
+def _profiles(summary: WindowSummary) -> list[tuple[int, list[float] | None]]:
     """The leads at each mark of the straggler, the leader, and a fair spread of those between."""
-    count = len(picture.lead_s)
+    count = len(summary.lead_s)
     picks = np.linspace(0, count - 1, min(count, _PROFILED_GPUS)).round().astype(int)
-    ahead_s = picture.marks_s.max(axis=0) - picture.marks_s
-    return [(int(rank), _listed(ahead_s[rank], 5)) for rank in np.argsort(picture.lead_s)[picks]]
+    ahead_s = summary.marks_s.max(axis=0) - summary.marks_s
+    return [(int(rank), _listed(ahead_s[rank], 5)) for rank in np.argsort(summary.lead_s)[picks]]
 
 
 def _listed(values: ArrayLike | None, digits: int) -> list[float] | None:

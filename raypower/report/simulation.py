@@ -11,7 +11,7 @@ from raypower.control import Decision, Gpu, Sample
 from raypower.control.tenant_controller import TenantController
 from raypower.measure.diagnosis import diagnose
 from raypower.measure.kinds import PER_GPU
-from raypower.measure.window import Recent
+from raypower.measure.window import StepWindow
 from raypower.report.record import RecordWriter, header
 from raypower.report.recorder import Recorder
 from raypower.sim.cluster import SimulatedCluster
@@ -32,7 +32,7 @@ def simulate(
     if config.mode == "cpu-slosh":
         nodes = controller.bounds.nodes.items()
         controller.set_credit({node: config.max_slosh_w * len(own) for node, own in nodes})
-    witness, untouched = _Witness(scenario, config, controller, gpus, record), Recent()
+    witness, untouched = _Witness(scenario, config, controller, gpus, record), StepWindow()
 
     def see_untouched(sample: Sample, _: list[Decision]) -> None:
         untouched.add(sample)
@@ -62,7 +62,7 @@ def simulate(
         "energy_change": trace.energy_change(base, settled),
         "before": before,
         "after": after,
-        "diagnosis": diagnose(untouched.picture(), None, config.max_slowdown),
+        "diagnosis": diagnose(untouched.summary(), None, config.max_slowdown),
         "proof": controller.proof,
         "decisions": [{"step": d.step, "reason": d.reason} for d in trace.decisions],
     }
@@ -94,16 +94,16 @@ class _Witness:
         name = config.name or f"{scenario.gpus} × {scenario.part.name}, {scenario.parallel}"
         first = header(f"seed-{scenario.seed}", name, given(config), simulated=True)
         self._writer = RecordWriter(path, first) if path else None
-        self._recorder, self._recent = Recorder(lambda now_s: now_s), Recent()
+        self._recorder, self._window = Recorder(lambda now_s: now_s), StepWindow()
         self._now_s, self._received = first.time_s, 0
 
     def see(self, sample: Sample, decisions: list[Decision]) -> None:
         if self._writer is None:
             return
         self._now_s += sample.step_s
-        self._recent.add(sample)
+        self._window.add(sample)
         self._recorder.add_energy(float(np.sum(np.asarray(sample.power_w))) * sample.step_s)
-        self._recorder.see(sample, self._recent, self._controller.baseline_w, self._now_s)
+        self._recorder.see(sample, self._window, self._controller.baseline_w, self._now_s)
         for decision in decisions:
             self._recorder.note_change(decision.step, decision.reason, decision.caps_w, self._now_s)
         if self._recorder.wants_findings():
@@ -115,9 +115,9 @@ class _Witness:
             self._writer.end("finished", self._now_s)
 
     def _write(self, writer: RecordWriter, last: bool) -> None:
-        if picture := self._recent.picture():
+        if summary := self._window.summary():
             budget = {"level": "job", "name": None, "limit_w": self._controller.bounds.budget_w}
-            use = {"caps_w": float(np.sum(picture.cap_w)), "power_w": float(picture.power_w.sum())}
+            use = {"caps_w": float(np.sum(summary.cap_w)), "power_w": float(summary.power_w.sum())}
             findings: dict[str, Any] = {
                 "mode": self._config.mode,
                 "counters": False,
@@ -125,10 +125,10 @@ class _Witness:
                 "control_reason": PER_GPU.reason,
                 "warnings": [],
                 "diagnosis": diagnose(
-                    picture, self._nominal_mhz, self._controller.unspent_slowdown
+                    summary, self._nominal_mhz, self._controller.unspent_slowdown
                 ),
                 "proof": self._controller.proof,
             }
-            self._recorder.note_findings(self._gpus, picture, [budget | use], findings, self._now_s)
+            self._recorder.note_findings(self._gpus, summary, [budget | use], findings, self._now_s)
         lines, self._received = self._recorder.take(self._received)
         writer.add(lines, last=last)

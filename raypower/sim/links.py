@@ -83,7 +83,7 @@ class Heartbeats:
         seats, wanted_w = self._nodes[node], self._tuner.caps_w
         self._beats += 1
         now = {s.device: Standing(float(self.caps_w[i]), self._most_w[i]) for s, i in seats.items()}
-        self._ledger.hear(node, self._beats, self._acknowledged.get(node), now)
+        self._ledger.on_report(node, self._beats, self._acknowledged.get(node), now)
         grant = self._ledger.grant(node, {s: float(wanted_w[i]) for s, i in seats.items()})
         if grant.id == self._acknowledged.get(node):
             return False

@@ -1,10 +1,10 @@
 """Reads a user's own sweep of cap, throughput and draw, as a spreadsheet may have saved it."""
 
-import codecs
 import csv
 import re
 
 import numpy as np
+from charset_normalizer import from_bytes
 
 from raypower import quantities
 from raypower.sim.parts import Curve, Part
@@ -16,8 +16,11 @@ _WORDS = {
     "throughput": ("throughput", "speed", "token", "sample"),
     "draw": ("draw", "power"),
 }
+# Those in which spreadsheets save a CSV file.
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _DELIMITERS = ",;\t|"
-_USUAL_SPREAD, _USUAL_MHZ = 0.042, 1500.0
+_USUAL_SPREAD = 0.042
+_USUAL_MHZ = 1500.0
 
 
 def part_from(content: bytes) -> Part:
@@ -42,12 +45,10 @@ def part_from(content: bytes) -> Part:
 
 
 def _text(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", errors="replace")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")
+    text = from_bytes(content, cp_isolation=_ENCODINGS, threshold=1).best()
+    if text is None:
+        raise ValueError("it is not a CSV file in UTF-8, UTF-16 or Windows-1252")
+    return str(text)
 
 
 def _points(lines: list[str]) -> list[list[float]]:

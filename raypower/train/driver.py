@@ -10,7 +10,7 @@ import ray
 
 from raypower import actors
 from raypower.coordinator.actor import start_coordinator
-from raypower.protocol.messages import Announcement, Bulletin, JobSpec, Outcome, pack, unpack
+from raypower.protocol.messages import Announcement, JobSpec, Outcome, RecordUpdate, pack, unpack
 from raypower.report.record import FORMAT
 from raypower.train.record_keeping import StoredRecord
 
@@ -77,24 +77,24 @@ class _Announcer(threading.Thread):
             self._call()
 
     def _announce(self) -> None:
-        bulletin = self._call()
+        update = self._call()
         if self._record:
             with self._recording():
-                self._record.add(bulletin.lines, last=self._word.outcome is not None)
-        self._word.received = bulletin.last
-        self._word.changes = bulletin.changes or self._word.changes
-        for warning in bulletin.warnings:
+                self._record.add(update.lines, last=self._word.outcome is not None)
+        self._word.received = update.last
+        self._word.changes = update.changes or self._word.changes
+        for warning in update.warnings:
             self._say(warning)
 
-    def _call(self) -> Bulletin:
+    def _call(self) -> RecordUpdate:
         warnings = []
         # After `ray.shutdown()`, a call would start a new cluster.
         if ray.is_initialized():
             try:
-                return unpack(self._coordinator.call("announce", pack(self._word)), Bulletin)
+                return unpack(self._coordinator.call("announce", pack(self._word)), RecordUpdate)
             except Exception as error:
                 warnings = [f"the coordinator does not answer: {actors.cause_of(error)}"]
-        return Bulletin(warnings=warnings, last=self._word.received)
+        return RecordUpdate(warnings=warnings, last=self._word.received)
 
     @contextmanager
     def _recording(self) -> Iterator[None]:

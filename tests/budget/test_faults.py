@@ -12,15 +12,15 @@ def test_budgets_hold_after_every_write_and_control_resumes(seed):
 
 
 class Unordered(Ledger):
-    def hear(self, name, heartbeat, acknowledged, now):
+    def on_report(self, name, heartbeat, acknowledged, now):
         self._node(name).heartbeat = -1
-        return super().hear(name, heartbeat, acknowledged, now)
+        return super().on_report(name, heartbeat, acknowledged, now)
 
 
 class Uncounted(Ledger):
-    def hear(self, name, heartbeat, acknowledged, now):
+    def on_report(self, name, heartbeat, acknowledged, now):
         self._node(name).unacknowledged.clear()
-        return super().hear(name, heartbeat, acknowledged, now)
+        return super().on_report(name, heartbeat, acknowledged, now)
 
 
 class Unfenced(Ledger):

@@ -8,7 +8,7 @@ A, B = Seat("job", "a"), Seat("job", "b")
 
 def hear(ledger, node, number, high_w, acknowledged=None):
     acknowledged = acknowledged or ledger.latest(node).id
-    return ledger.hear(node, number, acknowledged, {node[1]: Standing(high_w, 700)})
+    return ledger.on_report(node, number, acknowledged, {node[1]: Standing(high_w, 700)})
 
 
 def granted_w(ledger, node, seat, wanted_w):

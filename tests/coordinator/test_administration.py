@@ -148,12 +148,12 @@ def test_the_state_is_found_again_in_the_folder_that_the_administrator_chose(tmp
 
 
 def test_damaged_saved_budgets_are_named_and_kept(tmp_path):
-    (tmp_path / "coordinator.json").write_text('{"regime": ')
+    (tmp_path / "coordinator.json").write_text('{"budget_id": ')
     rig = Rig()
     rig.store = SavedFile(tmp_path)
     rig.restart_coordinator()
     assert "cannot read the saved budgets" in rig.state()["coordinator"]["warnings"][0]
-    assert (tmp_path / "coordinator.json").read_text() == '{"regime": '
+    assert (tmp_path / "coordinator.json").read_text() == '{"budget_id": '
 
 
 def test_an_idle_gpu_keeps_the_keepers_limits_and_not_its_last_jobs():

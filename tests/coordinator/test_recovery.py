@@ -346,7 +346,7 @@ def test_up_lifts_no_budget_without_a_word(settings):
 
 def test_saved_budgets_are_found_in_the_first_releases_folder_and_move_on(tmp_path):
     old, new = tmp_path / "old", tmp_path / "new"
-    SavedFile(old).save(Saved(epoch=5, regime="r", cluster=CLUSTER))
+    SavedFile(old).save(Saved(epoch=5, budget_id="r", cluster=CLUSTER))
     rig = Rig()
     rig.store = SavedFile(new, [old])
     rig.restart_coordinator()
@@ -355,18 +355,18 @@ def test_saved_budgets_are_found_in_the_first_releases_folder_and_move_on(tmp_pa
     assert SavedFile(old).load().cluster["budget_w"] == 1900
 
 
-@pytest.mark.parametrize(("was_pointed", "regime"), [(False, "r"), (True, None)])
+@pytest.mark.parametrize(("was_pointed", "budget_id"), [(False, "r"), (True, None)])
 def test_the_first_releases_coordinator_ends_only_budgets_that_it_knew(
-    tmp_path, was_pointed, regime
+    tmp_path, was_pointed, budget_id
 ):
     old = tmp_path / "old"
     old.mkdir()
     if was_pointed:
         (old / "coordinator.json").write_bytes(msgspec.json.encode(Saved(epoch=1)))
     store = SavedFile(tmp_path / "new", [old])
-    store.save(replace(store.load(), epoch=5, regime="r", cluster=CLUSTER))
+    store.save(replace(store.load(), epoch=5, budget_id="r", cluster=CLUSTER))
     (old / "coordinator.json").write_bytes(msgspec.json.encode(Saved(epoch=6)))
-    assert SavedFile(tmp_path / "new", [old]).load().regime == regime
+    assert SavedFile(tmp_path / "new", [old]).load().budget_id == budget_id
 
 
 def test_a_gpu_with_no_power_sensor_counts_at_the_others_mean_and_the_job_says_so():

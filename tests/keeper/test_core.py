@@ -25,9 +25,9 @@ def claim(host, *names, owner="job", who=(), **limits):
     return host.ask(Request(claim=claims), *who)
 
 
-def grant(host, number, owner="job", epoch=1, regime=None, who=(), **caps_w):
+def grant(host, number, owner="job", epoch=1, budget_id=None, who=(), **caps_w):
     caps = tuple((Seat(owner, name), cap_w) for name, cap_w in caps_w.items())
-    return host.ask(Request(grant=Grant(GrantId(epoch, number), caps, regime)), *who)
+    return host.ask(Request(grant=Grant(GrantId(epoch, number), caps, budget_id)), *who)
 
 
 def test_only_claimed_devices_are_written_and_only_for_their_owner(host):
@@ -134,12 +134,12 @@ def test_a_workers_exit_restores_its_device_alone_and_ends_its_grants(host, rest
 
 def test_under_an_administrators_budget_a_cap_outlasts_its_job(host):
     claim(host, "a", "b", max_cap_w=700)
-    grant(host, 1, regime="r", a=500, b=700)
+    grant(host, 1, budget_id="r", a=500, b=700)
     host.exited.update(PIDS.values())
     host.keeper.watch()
     assert host.caps_w() == [500, 650]
     host.keeper.handle(Request(restore=True, force=True), Peer.myself())
-    grant(host, 2, owner="cluster", regime="r", a=400)
+    grant(host, 2, owner="cluster", budget_id="r", a=400)
     assert host.caps_w() == [650, 650]
 
 
@@ -149,9 +149,9 @@ def test_another_clusters_idle_gpu_passes_on_only_once_its_pod_is_gone(
 ):
     monkeypatch.setattr("raypower.keeper.claims.is_inhabited", lambda _: pod_lives)
     claim(host, "a")
-    grant(host, 1, regime="ours", a=500)
+    grant(host, 1, budget_id="ours", a=500)
     host.ask(Request(release=[Seat("job", "a")]))
-    grant(host, 1, regime="theirs", who=(1000, "other"))
+    grant(host, 1, budget_id="theirs", who=(1000, "other"))
     assert len(claim(host, "a", owner="next", who=(1000, "other")).refused) == refusals
 
 

@@ -109,7 +109,7 @@ try:
         assert subprocess.run(["cat"], stdin=zeros, stdout=filler).returncode
     subprocess.run([*CLI, "restore", "--force"], check=True)
     report = client.HostKeeper().ask(Request())
-    assert (report.regime, report.devices) == (None, {})
+    assert (report.budget_id, report.devices) == (None, {})
 finally:
     kill_keeper(folder.host_folder())
 """

@@ -6,16 +6,16 @@ from raypower.control import Controller
 from raypower.control.advice import Advisor
 from raypower.measure.diagnosis import diagnose
 from raypower.measure.sample import Sample
-from raypower.measure.window import Recent
+from raypower.measure.window import StepWindow
 from raypower.sim.cluster import SimulatedCluster
 from raypower.sim.scenario import Event, Scenario
 
 
 def diagnosed(steps=70, **fields):
-    cluster, recent = SimulatedCluster(Scenario(**fields)), Recent()
+    cluster, window = SimulatedCluster(Scenario(**fields)), StepWindow()
     for _ in range(steps):
-        recent.add(cluster.step(np.full(8, 700.0))[0])
-    return diagnose(recent.picture(), [1970] * 8)
+        window.add(cluster.step(np.full(8, 700.0))[0])
+    return diagnose(window.summary(), [1970] * 8)
 
 
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
@@ -45,12 +45,12 @@ def test_noise_is_nothing_to_gain():
 def test_a_job_that_its_caps_have_balanced_is_not_said_to_have_had_nothing_to_gain():
     cluster = SimulatedCluster(Scenario())
     controller = Controller(Config(mode="gpu-realloc", budget_w=4800), cluster.gpus)
-    recent = Recent()
+    window = StepWindow()
     for _ in range(300):
         sample = cluster.step(controller.caps_w)[0]
         controller.observe(sample)
-        recent.add(sample)
-    assert "has nothing more to gain" in diagnose(recent.picture())["summary"]
+        window.add(sample)
+    assert "has nothing more to gain" in diagnose(window.summary())["summary"]
 
 
 @pytest.mark.parametrize(
@@ -83,9 +83,9 @@ def test_an_overshoot_that_is_soon_taken_back_gets_no_advice():
 
 
 def test_with_two_ranks_the_evidence_gives_the_whole_lag():
-    recent = Recent()
+    window = StepWindow()
     marks_s = np.array([[0.04, 0.14], [0.01, 0.11]])
     for step in range(30):
-        recent.add(Sample(step=step, step_s=0.15, marks_s=marks_s, cap_w=[700, 700]))
-    [straggler] = diagnose(recent.picture())["stragglers"]
+        window.add(Sample(step=step, step_s=0.15, marks_s=marks_s, cap_w=[700, 700]))
+    [straggler] = diagnose(window.summary())["stragglers"]
     assert "30.0 ms behind at the first mark" in straggler["evidence"][0]

@@ -10,7 +10,7 @@ import pytest
 
 from raypower.control import Sample
 from raypower.measure.diagnosis import diagnose
-from raypower.measure.window import Recent
+from raypower.measure.window import StepWindow
 from raypower.protocol.blindness import Blindness
 from tests.builders import eventually
 from tests.probe.stacks import BALANCED, FEW_STEPS, UNBALANCED
@@ -51,16 +51,16 @@ def ranks(request, tmp_path_factory):
 
 
 def diagnosis(ranks, stack, phase):
-    recent = Recent()
+    window = StepWindow()
     for parts in zip(*(seen[stack].steps for seen in ranks), strict=True):
         number = parts[0].number
         assert parts[1].number == number
         if phase_of(number) == phase:
             marks_s = np.array([part.marks_s for part in parts])
-            recent.add(Sample(step=number, step_s=parts[0].step_s, marks_s=marks_s, cap_w=[1, 1]))
-    picture = recent.picture()
-    assert (picture.steps, picture.has_marks) == (PHASE_STEPS, True)
-    return diagnose(picture)
+            window.add(Sample(step=number, step_s=parts[0].step_s, marks_s=marks_s, cap_w=[1, 1]))
+    summary = window.summary()
+    assert (summary.steps, summary.has_marks) == (PHASE_STEPS, True)
+    return diagnose(summary)
 
 
 def stragglers(found):

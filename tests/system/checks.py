@@ -104,7 +104,7 @@ class Checks:
         self.stranded.update(self._world.hosts)
         # Until the next `up`, jobs only observe where a keeper is under the lost budgets.
         for job in self._world.jobs:
-            if any(state.regime for h in job.hosts for state in h.journal().sessions.values()):
+            if any(state.budget_id for h in job.hosts for state in h.journal().sessions.values()):
                 self.release_job(job)
         for job in changed_jobs:
             self.release_job(job)
@@ -192,4 +192,4 @@ def _lent_w(host, job):
 def _is_under_budgets(host):
     held = host.journal()
     gpus = [entry for name, entry in held.entries.items() if not cpu.is_cpu(name)]
-    return host.cpu_w == CPU_W and gpus and all(held.session(e.session).regime for e in gpus)
+    return host.cpu_w == CPU_W and gpus and all(held.session(e.session).budget_id for e in gpus)

@@ -34,9 +34,9 @@ class Job:
 
     def announce(self):
         word = unpack(pack(self.word), Announcement)
-        bulletin = run_records.announce(self.world.arbiter, word, self.world.now_s)
-        self.word.received = bulletin.last
-        self.word.changes = bulletin.changes
+        update = run_records.announce(self.world.arbiter, word, self.world.now_s)
+        self.word.received = update.last
+        self.word.changes = update.changes
 
     def begin(self):
         self.attempts += 1

@@ -46,13 +46,15 @@ def count_a_rejoined_gpu_under_both_ids(patch):
 
 
 def trust_the_caps_from_before_a_restore(patch):
-    patch.setattr(ledger.Ledger, "change_regime", lambda self, new: setattr(self, "regime", new))
-    patch.setattr(Site, "leave_regime", lambda self: setattr(self, "regime", None))
+    patch.setattr(
+        ledger.Ledger, "change_budget_id", lambda self, new: setattr(self, "budget_id", new)
+    )
+    patch.setattr(Site, "leave_budgets", lambda self: setattr(self, "budget_id", None))
 
 
 def leave_an_unread_gpu_uncounted(patch):
-    enrolment = membership.enrolment
-    patch.setattr(membership, "enrolment", lambda *given: replace(enrolment(*given), unread=0))
+    as_member = membership.as_member
+    patch.setattr(membership, "as_member", lambda *given: replace(as_member(*given), unread=0))
 
 
 def parse_a_newer_jobs_settings_in_restore(patch):

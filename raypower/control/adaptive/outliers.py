@@ -14,7 +14,7 @@ class Kind(Enum):
     NEW = "new"
 
 
-class Screen:
+class OutlierFilter:
     def __init__(self) -> None:
         self._held_is_usual: bool | None = None
         self._unlike_steps = self._outlier_steps = 0

@@ -10,11 +10,11 @@ import numpy as np
 from raypower.arrays import Floats
 from raypower.config import Config
 from raypower.control.adaptive.headroom import Headroom
-from raypower.control.adaptive.outliers import Kind, Screen
+from raypower.control.adaptive.outliers import Kind, OutlierFilter
 from raypower.control.adaptive.pace import Pace
 from raypower.control.adaptive.planner import Planner, last_arrival, softness
 from raypower.control.adaptive.slowdown import Slowdown
-from raypower.control.adaptive.thermal_trend import Heat
+from raypower.control.adaptive.thermal_trend import ThermalTrend
 from raypower.control.baseline import Baseline
 from raypower.control.bounds import Bounds
 from raypower.control.values import Gpu, Move
@@ -49,8 +49,8 @@ class Adaptive:
     def __init__(self, config: Config, gpus: Sequence[Gpu], baseline: Baseline) -> None:
         self._config, self._gpus, self._baseline = config, gpus, baseline
         self._pace, self._slowdown = Pace(len(gpus)), Slowdown()
-        self._headroom, self._screen = Headroom(len(gpus)), Screen()
-        self._heat, self._heating = Heat(len(gpus)), np.zeros(len(gpus), dtype=bool)
+        self._headroom, self._screen = Headroom(len(gpus)), OutlierFilter()
+        self._heat, self._heating = ThermalTrend(len(gpus)), np.zeros(len(gpus), dtype=bool)
         self._in_force_w: Floats | None = None
         self._seen_w: Floats | None = None
         self._straddled_steps = 0

@@ -12,7 +12,7 @@ _RAISE_C = 60.0
 _RATES = np.array([[0.6], [0.04]])
 
 
-class Heat:
+class ThermalTrend:
     def __init__(self, count: int) -> None:
         self._means_c: Floats = np.full((2, count), np.nan)
         self._cap_w: Floats = np.full(count, np.inf)

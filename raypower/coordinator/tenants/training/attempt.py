@@ -12,10 +12,10 @@ from raypower.coordinator.nodes import Site
 from raypower.measure import kinds
 from raypower.measure.energy import EnergyMeter
 from raypower.measure.step_table import StepTable, marks_of
-from raypower.measure.window import Recent
+from raypower.measure.window import StepWindow
 from raypower.protocol.blindness import Blindness
 from raypower.protocol.keeper import DeviceReport
-from raypower.protocol.messages import Crew, Orders, Step, Verdict
+from raypower.protocol.messages import Assignment, Step, Verdict, WorkerGroup
 
 _LIFELESS_S = 30.0
 # Steps have stopped after this long without one, or after this many steps' time if that is longer.
@@ -31,8 +31,8 @@ class Rank(NamedTuple):
 class Attempt:
     """Knows its ranks, joins their steps, and has the verdict on its bid for control."""
 
-    def __init__(self, crew: Crew, recent: Recent, now_s: float) -> None:
-        self.id, self.world_size, self.recent = crew.attempt, crew.world_size, recent
+    def __init__(self, group: WorkerGroup, window: StepWindow, now_s: float) -> None:
+        self.id, self.world_size, self.window = group.attempt, group.world_size, window
         self.ranks: dict[int, Rank] = {}
         self.devices: dict[int, DeviceReport] = {}
         self.found_w: dict[int, float] = {}
@@ -47,13 +47,13 @@ class Attempt:
         self.ended = False
         self.has_steps = False
         self.began_s = self._heard_s = self._stepped_s = now_s
-        self._table = StepTable(crew.world_size)
+        self._table = StepTable(group.world_size)
         self._phases: deque[list[Step]] = deque(maxlen=_PHASE_STEPS)
         self._awaited = 0
         self._step_s = 0.0
         self._signal = kinds.Signal()
         self._problem_s = -math.inf
-        self.meter = EnergyMeter(crew.world_size)
+        self.meter = EnergyMeter(group.world_size)
 
     def is_live(self, now_s: float) -> bool:
         return not self.ended and now_s - self._heard_s < _LIFELESS_S
@@ -76,11 +76,11 @@ class Attempt:
     def has_all_ranks(self) -> bool:
         return len(self.ranks) == self.world_size
 
-    def hear(self, site: Site, crew: Crew, now_s: float) -> list[Sample]:
+    def hear(self, site: Site, group: WorkerGroup, now_s: float) -> list[Sample]:
         """Take one node's news. Returns the steps that it completes."""
         self._heard_s = now_s
         complete = []
-        for member in crew.members:
+        for member in group.members:
             is_new = member.rank not in self.ranks
             if is_new:
                 self.ranks[member.rank] = Rank(site, member.device)
@@ -101,9 +101,9 @@ class Attempt:
     def owner(self, turn: int) -> str:
         return f"{self.id}#{turn}"
 
-    def orders(self, turn: int, wants_control: bool, borrow: bool) -> Orders:
+    def orders(self, turn: int, wants_control: bool, borrow: bool) -> Assignment:
         holds = wants_control and not self.ended and (not self.verdict or self.verdict.controlled)
-        return Orders(
+        return Assignment(
             owner=self.owner(turn) if holds else None, borrow=borrow, verdict=self.verdict
         )
 
@@ -165,7 +165,7 @@ class Attempt:
             marks_s = marks_s[:, :0]
         self._phases.append(parts)
         sample = self._with_sensors(self._step_s, marks_s, [part.cap_w for part in parts])
-        self.recent.add(sample)
+        self.window.add(sample)
         return sample
 
     def _allowed_by(self, parts: list[Step], marks_s: Floats) -> kinds.Control:

@@ -19,16 +19,16 @@ from raypower.coordinator.tenants.training.attempt import Attempt
 from raypower.coordinator.tenants.training.steering import Steering
 from raypower.measure.diagnosis import diagnose
 from raypower.measure.sample import Sample
-from raypower.measure.window import Recent
+from raypower.measure.window import StepWindow
 from raypower.protocol.grants import Seat
 from raypower.protocol.messages import (
     Announcement,
+    Assignment,
     Changes,
-    Crew,
     JobSpec,
-    Orders,
     Outcome,
     Verdict,
+    WorkerGroup,
 )
 from raypower.report.recorder import Recorder
 
@@ -86,24 +86,26 @@ class Job:
         if announcement.outcome:
             self.end_attempt(now_s)
 
-    def hear_crew(self, site: Site, crew: Crew, now_s: float) -> tuple[Orders, dict[Seat, float]]:
-        """Returns the crew's orders, and the caps wanted for it."""
+    def hear_crew(
+        self, site: Site, group: WorkerGroup, now_s: float
+    ) -> tuple[Assignment, dict[Seat, float]]:
+        """Returns the group's orders, and the caps wanted for it."""
         # A node that was cut off can tell of an attempt that this coordinator never knew.
-        is_old = self.attempt and self.attempt.id != crew.attempt
-        if crew.attempt in self._past or (is_old and any(m.ended for m in crew.members)):
-            return Orders(verdict=Verdict(controlled=False)), {}
-        attempt = self._attempt_of(crew, now_s)
-        samples = attempt.hear(site, crew, now_s)
-        self._judge(attempt, site, crew, now_s)
+        is_old = self.attempt and self.attempt.id != group.attempt
+        if group.attempt in self._past or (is_old and any(m.ended for m in group.members)):
+            return Assignment(verdict=Verdict(controlled=False)), {}
+        attempt = self._attempt_of(group, now_s)
+        samples = attempt.hear(site, group, now_s)
+        self._judge(attempt, site, group, now_s)
         self.recorder.add_energy(attempt.meter.take_j())
         for sample in samples:
             self._follow(attempt, sample, now_s)
-            self.recorder.see(sample, attempt.recent, self._baseline_w, now_s)
+            self.recorder.see(sample, attempt.window, self._baseline_w, now_s)
         if self.recorder.is_overdue(now_s):
             self.record_sensors(now_s)
         steering, wanted_w = self.steering, {}
         if steering and not self.is_frozen:
-            wanted_w = steering.wanted_w(site.key, (member.rank for member in crew.members))
+            wanted_w = steering.wanted_w(site.key, (member.rank for member in group.members))
         borrow = bool(steering and steering.borrows(site.key))
         return attempt.orders(self.changes.turn, self.config.mode != "observe", borrow), wanted_w
 
@@ -197,7 +199,7 @@ class Job:
             slowdown = self.steering.controller.unspent_slowdown
         elif slowdown is None:
             slowdown = self.config.max_slowdown
-        return diagnose(self.attempt.recent.picture(), nominal_mhz, slowdown)
+        return diagnose(self.attempt.window.summary(), nominal_mhz, slowdown)
 
     def warnings(self, now_s: float) -> list[str]:
         attempt = self.attempt
@@ -268,17 +270,17 @@ class Job:
                 f"settings ({error}); run `raypower up --replace` with the job's release"
             )
 
-    def _attempt_of(self, crew: Crew, now_s: float) -> Attempt:
-        if self.attempt is None or self.attempt.id != crew.attempt:
+    def _attempt_of(self, group: WorkerGroup, now_s: float) -> Attempt:
+        if self.attempt is None or self.attempt.id != group.attempt:
             if self.attempt:
                 self.end_attempt(now_s)
                 self._past.append(self.attempt.id)
                 self.restarts += 1
-            self.attempt = Attempt(crew, Recent(self.config.aggregate), now_s)
+            self.attempt = Attempt(group, StepWindow(self.config.aggregate), now_s)
         return self.attempt
 
-    def _judge(self, attempt: Attempt, site: Site, crew: Crew, now_s: float) -> None:
-        turn, told = self.changes.turn, crew.verdict
+    def _judge(self, attempt: Attempt, site: Site, group: WorkerGroup, now_s: float) -> None:
+        turn, told = self.changes.turn, group.verdict
         if attempt.ended:
             self.end_attempt(now_s)
             return
@@ -287,8 +289,8 @@ class Job:
         if told and told.turn == turn and not attempt.verdict:
             attempt.inherited |= told.controlled
         if not (attempt.verdict or self.steering):
-            attempt.inherited |= _trains_on_moved_caps(site, crew, attempt.owner(turn))
-        problem = self._problem(attempt, site, crew)
+            attempt.inherited |= _trains_on_moved_caps(site, group, attempt.owner(turn))
+        problem = self._problem(attempt, site, group)
         if problem or self.config.mode == "observe":
             self._give_up(attempt, problem, now_s)
             return
@@ -307,23 +309,23 @@ class Job:
             terms = ", ".join(f"{term} {value}" for term, value in self._terms().items())
             change_log.note(f"{self._label} is under control, with {terms}", "its GPUs are held")
 
-    def _problem(self, attempt: Attempt, site: Site, crew: Crew) -> str | None:
+    def _problem(self, attempt: Attempt, site: Site, group: WorkerGroup) -> str | None:
         if self.unusable or self.config.mode == "observe":
             return self.unusable
-        if crew.verdict and crew.verdict.turn == self.changes.turn and crew.verdict.problem:
-            return crew.verdict.problem
+        if group.verdict and group.verdict.turn == self.changes.turn and group.verdict.problem:
+            return group.verdict.problem
         # Once under control, a job rides out a keeper's absence with its caps as they are.
         # A new coordinator and a new agent know only from its steps that a job is under way.
         is_new = not (attempt.verdict or attempt.inherited or attempt.has_steps)
         if site.keeper_failure and is_new:
             return site.keeper_failure
-        if site.regime and self._ledger.regime is None:
+        if site.budget_id and self._ledger.budget_id is None:
             return (
                 f"{site.host} keeps caps for budgets that this coordinator has no record of; "
                 "run `raypower up CONFIG`, or `raypower down --force`"
             )
         owner = attempt.owner(self.changes.turn)
-        for member in crew.members:
+        for member in group.members:
             if member.device is None:
                 return (
                     f"rank {member.rank} has no GPU; give the trainer GPUs, "
@@ -354,7 +356,7 @@ class Job:
         except ConfigError as error:
             self._give_up(attempt, str(error), now_s)
             return
-        if self._ledger.regime is None:
+        if self._ledger.budget_id is None:
             self.steering.controller.set_shares(())
             self.settle(self.opening(), now_s)
 
@@ -374,7 +376,7 @@ class Job:
             self.proof = self.steering.controller.proof or self.proof
             self.steering.close()
             self.steering = None
-            to = "pass to the cluster" if self._ledger.regime else "go back as found"
+            to = "pass to the cluster" if self._ledger.budget_id else "go back as found"
             change_log.note(f"{self._label} is no longer steered, and its caps {to}", why)
             self._note(f"the caps {to}: {why}", None, now_s)
 
@@ -384,7 +386,7 @@ class Job:
         self.recorder.note_change(step, reason, caps_w, now_s)
 
 
-def _trains_on_moved_caps(site: Site, crew: Crew, owner: str) -> bool:
+def _trains_on_moved_caps(site: Site, group: WorkerGroup, owner: str) -> bool:
     """That shows an earlier coordinator's control, also to an agent that has lost its verdict."""
-    holds = (site.device(m.device).hold for m in crew.members if m.steps or m.problem)
+    holds = (site.device(m.device).hold for m in group.members if m.steps or m.problem)
     return any(hold and hold.owner == owner and hold.high_w != hold.found_w for hold in holds)
