@@ -9,6 +9,7 @@ from benchmarks.common import FIRST_SEED, fixed, in_parallel, realloc, table
 from raypower.config import Config, with_changes
 from raypower.control.tenant_controller import TenantController
 from raypower.measure.diagnosis import diagnose
+from raypower.measure.lateness import MeasuredStep
 from raypower.measure.window import StepWindow
 from raypower.sim.cluster import SimulatedCluster
 from raypower.sim.parts import PARTS
@@ -45,7 +46,7 @@ def first_straggler(case: tuple[str | None, int]) -> tuple[int, str] | None:
     cluster, window = SimulatedCluster(scenario_of(seed, **fields)), StepWindow()
     caps_w = np.array([gpu.cap_w for gpu in cluster.gpus], dtype=float)
     for _ in range(70 if cause else 30):
-        window.add(cluster.step(caps_w)[0])
+        window.add(MeasuredStep(cluster.step(caps_w)[0]))
     found = diagnose(window.summary())["stragglers"]
     return (found[0]["rank"], found[0]["cause"]) if found else None
 

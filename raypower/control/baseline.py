@@ -10,7 +10,7 @@ _PATIENCE_STEPS, _PATIENCE_S = 60, 20.0
 
 
 class Baseline:
-    """Whoever needs baseline steps asks here, and everyone is told which steps those were.
+    """The controller asks here for baseline steps, and is told which steps those were.
 
     Steps are told apart by the caps in force, so it does not matter how late caps land.
     """

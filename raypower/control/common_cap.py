@@ -1,18 +1,16 @@
 """One cap for all of a job's GPUs, for when its steps do not show which of them is slow."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
 from raypower.arrays import Floats
 from raypower.config import Config
 from raypower.control.adaptive.policy import Adaptive
-from raypower.control.baseline import Baseline
 from raypower.control.bounds import Bounds
-from raypower.control.values import Gpu, Move
-from raypower.measure.lateness import Reading, read_unmarked
-from raypower.measure.phase import Phase
+from raypower.control.policy import BaselineRequest, Move, Situation
+from raypower.control.values import Gpu
+from raypower.measure.reading import Reading, read_unmarked
 from raypower.measure.sample import Sample
 from raypower.protocol.telemetry import Throttle
 
@@ -26,36 +24,36 @@ class CommonCap:
     own bounds exclude that cap stays as near to it as they let it.
     """
 
-    def __init__(self, config: Config, gpus: Sequence[Gpu], baseline: Baseline) -> None:
-        self._baseline = baseline
-        self._saves = config.mode == "gpu-red"
+    def __init__(self, config: Config) -> None:
+        self._saves_power = config.mode == "gpu-red"
         self._config = Config(
             mode="gpu-red", max_slowdown=config.max_slowdown, warmup_steps=config.warmup_steps
         )
-        self._mean_baseline = _MeanBaseline(baseline)
-        self._policy = Adaptive(self._config, [_as_one(0.0, 1.0)], self._mean_baseline)
+        self._policy = Adaptive(self._config, [_as_one(0.0, 1.0)])
         self._is_due = True
 
-    def observe(
-        self, reading: Reading, phase: Phase, caps_w: Floats, bounds: Bounds
-    ) -> Move | None:
-        if not self._saves:
-            return self._spend(caps_w, bounds)
-        baseline_w = self._baseline.caps_w
-        self._mean_baseline.caps_w = _mean(baseline_w)
+    def observe(self, reading: Reading, situation: Situation) -> Move | BaselineRequest | None:
+        bounds = situation.bounds
+        if not self._saves_power:
+            return self._spend(situation.tuned_w, bounds)
+        baseline_w = situation.baseline_w
         floor_w = np.minimum(bounds.floor_w, baseline_w)
-        mean_bounds = Bounds(self._config, [_as_one(floor_w.mean(), baseline_w.mean())])
-        move = self._policy.observe(_mean_reading(reading), phase, _mean(caps_w), mean_bounds)
-        if move is None:
-            return None
-        return Move(bounds.fit(_levelled_w(move.caps_w[0], floor_w, baseline_w)), move.reason)
+        as_one = Situation(
+            phase=situation.phase,
+            tuned_w=_mean(situation.tuned_w),
+            baseline_w=_mean(baseline_w),
+            bounds=Bounds(self._config, [_as_one(floor_w.mean(), baseline_w.mean())]),
+        )
+        action = self._policy.observe(_mean_reading(reading), as_one)
+        if not isinstance(action, Move):
+            return action
+        return Move(bounds.fit(_levelled_w(action.caps_w[0], floor_w, baseline_w)), action.reason)
 
-    def reconsider(self) -> None:
+    def on_new_bounds(self) -> None:
         self._is_due = True
-        self._policy.reconsider()
+        self._policy.on_new_bounds()
 
     def resume(self) -> None:
-        self._mean_baseline.caps_w = _mean(self._baseline.caps_w)
         self._policy.resume()
 
     def wish_w(self, bounds: Bounds) -> Floats:
@@ -75,17 +73,6 @@ class CommonCap:
         if np.abs(wished_w - caps_w).max() < 1:
             return None
         return Move(wished_w, f"the highest common cap that fits: {wished_w.max():.0f} W")
-
-
-class _MeanBaseline(Baseline):
-    """The job's baseline, as the one GPU's."""
-
-    def __init__(self, whole: Baseline) -> None:
-        super().__init__(_mean(whole.caps_w))
-        self._whole = whole
-
-    def ask(self, steps: int, reason: str) -> None:
-        self._whole.ask(steps, reason)
 
 
 def _as_one(floor_w: float, cap_w: float) -> Gpu:

@@ -1,7 +1,7 @@
 """One job's controller."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,14 +13,21 @@ from raypower.control.baseline import Baseline
 from raypower.control.bounds import Bounds, Outside
 from raypower.control.common_cap import CommonCap
 from raypower.control.lit_silicon import LitSilicon
+from raypower.control.policy import BaselineRequest, Move, Policy, Situation
 from raypower.control.values import Decision, Gpu
-from raypower.measure.lateness import read, read_unmarked
+from raypower.measure.lateness import MeasuredStep
 from raypower.measure.proof import Proof
+from raypower.measure.reading import read, read_unmarked
 from raypower.measure.sample import Sample
 
 _BOUND_KEYS = ("budget_w", "node_budget_w", "min_cap_w", "max_cap_w")
 # A baseline that moves by more than this share is another baseline.
 SAME_BASELINE = 0.005
+# By the value of the `policy` setting.
+POLICIES: dict[str, Callable[[Config, Sequence[Gpu]], Policy]] = {
+    "adaptive": Adaptive,
+    "lit-silicon": LitSilicon,
+}
 
 
 class Controller:
@@ -41,7 +48,7 @@ class Controller:
         self._tuned_w, self._has_moved = self._found_w, False
         self._baseline = Baseline(self._found_w)
         self._proof = Proof(config.proof_block_s) if config.prove else None
-        self._policy: Adaptive | LitSilicon | CommonCap = self._balancing_policy(config)
+        self._policy: Policy = POLICIES[config.policy](config, self._gpus)
         self._bind(config, Outside())
 
     @property
@@ -78,9 +85,13 @@ class Controller:
 
         A sample with unusable values is passed over. One of the wrong shape raises `ValueError`.
         """
-        marks_s = self._checked_marks_s(sample)
+        step = MeasuredStep(sample)
+        self._check_shapes(step)
+        return self._observe(step)
+
+    def _observe(self, step: MeasuredStep) -> Decision | None:
         is_uniform = isinstance(self._policy, CommonCap)
-        reading = read_unmarked(sample) if is_uniform else read(sample, marks_s)
+        reading = read_unmarked(step.sample) if is_uniform else read(step)
         if self._config.mode == "observe" or reading is None:
             return None
         before_w = self.caps_w
@@ -90,25 +101,28 @@ class Controller:
             if self._proof.wants_baseline:
                 self._baseline.ask(1, "a block at the baseline's caps, for the proof")
         reason = "back to the tuned caps, after the baseline"
-        if move := self._policy.observe(reading, phase, self._tuned_w, self._bounds):
-            (self._tuned_w, reason), self._has_moved = move, True
+        situation = Situation(phase, self._tuned_w, self._baseline.caps_w, self._bounds)
+        match self._policy.observe(reading, situation):
+            case Move() as move:
+                self._tuned_w = move.caps_w
+                self._has_moved = True
+                reason = move.reason
+            case BaselineRequest() as request:
+                self._baseline.ask(request.steps, request.reason)
+        caps_w = self.caps_w
+        if np.abs(caps_w - before_w).max() <= 1e-6:
+            return None
         if self._baseline.is_wanted:
             reason = self._baseline.reason
-        if np.abs(self.caps_w - before_w).max() <= 1e-6:
-            return None
-        return Decision(step=sample.step, caps_w=self.caps_w, reason=reason)
-
-    def _balancing_policy(self, config: Config) -> Adaptive | LitSilicon:
-        if config.policy == "adaptive":
-            return Adaptive(config, self._gpus, self._baseline)
-        return LitSilicon(config, self._gpus)
+        return Decision(step=reading.step, caps_w=caps_w, reason=reason)
 
     def _bind(self, config: Config, outside: Outside) -> None:
         self._bounds = Bounds(config, self._gpus, outside)
         self._config, self._outside = config, outside
         if config.mode == "observe":
             return
-        before_w, self._baseline.caps_w = self._baseline.caps_w, self._bounds.fit(self._found_w)
+        before_w = self._baseline.caps_w
+        self._baseline.caps_w = self._bounds.fit(self._found_w)
         shift = np.abs(self._baseline.caps_w - before_w).sum() / before_w.sum()
         # A slowdown against the old baseline says nothing of that against the new.
         if config.mode == "gpu-red" and shift > SAME_BASELINE:
@@ -116,11 +130,12 @@ class Controller:
         self._tuned_w = (
             self._bounds.fit(self._tuned_w) if self._has_moved else self._baseline.caps_w
         )
-        self._policy.reconsider()
+        self._policy.on_new_bounds()
 
-    def _checked_marks_s(self, sample: Sample) -> Floats:
+    def _check_shapes(self, step: MeasuredStep) -> None:
         count = len(self._gpus)
-        marks_s = np.asarray(sample.marks_s, dtype=float)
+        sample = step.sample
+        marks_s = step.marks_s
         if marks_s.ndim != 2 or len(marks_s) != count:
             raise ValueError(f"marks_s has shape {marks_s.shape}; expected ({count}, marks)")
         for field in ("cap_w", "power_w", "clock_mhz", "temp_c"):
@@ -129,4 +144,3 @@ class Controller:
                 raise ValueError(f"{field} has shape {np.shape(values)}; expected ({count},)")
         if sample.throttle is not None and len(sample.throttle) != count:
             raise ValueError(f"throttle has {len(sample.throttle)} entries; expected {count}")
-        return marks_s

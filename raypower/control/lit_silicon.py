@@ -8,10 +8,11 @@ import numpy as np
 from raypower.arrays import Floats
 from raypower.config import Config
 from raypower.control.bounds import Bounds
-from raypower.control.values import Gpu, Move
-from raypower.measure.lateness import Reading
+from raypower.control.policy import Move, Situation
+from raypower.control.values import Gpu
 from raypower.measure.lead import leads_s
 from raypower.measure.phase import Phase
+from raypower.measure.reading import Reading
 
 
 class LitSilicon:
@@ -26,19 +27,18 @@ class LitSilicon:
         self._window_s: list[Floats] = []
         self._seen_s = 0.0
 
-    def observe(
-        self, reading: Reading, phase: Phase, caps_w: Floats, bounds: Bounds
-    ) -> Move | None:
+    def observe(self, reading: Reading, situation: Situation) -> Move | None:
+        caps_w = situation.tuned_w
         lead_s = leads_s(np.asarray(reading.sample.marks_s, dtype=float), self._config.aggregate)
-        if lead_s is None or phase != Phase.TUNED:
+        if lead_s is None or situation.phase is not Phase.TUNED:
             return None
         mean_s = self._collect(reading.step, lead_s)
         if mean_s is None:
             return None
-        moved_w = self._move(caps_w, mean_s, bounds)
+        moved_w = self._move(caps_w, mean_s, situation.bounds)
         return Move(moved_w, self._reason(mean_s, moved_w - caps_w))
 
-    def reconsider(self) -> None:
+    def on_new_bounds(self) -> None:
         """The rule keeps to its schedule, whatever the bounds do."""
 
     def resume(self) -> None:

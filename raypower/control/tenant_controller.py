@@ -10,8 +10,9 @@ from raypower.budget.limits import Limit
 from raypower.config import Config
 from raypower.control.bounds import Bounds
 from raypower.control.common_cap import CommonCap
-from raypower.control.controller import SAME_BASELINE, Controller
-from raypower.control.values import Gpu
+from raypower.control.controller import POLICIES, SAME_BASELINE, Controller
+from raypower.control.values import Decision, Gpu
+from raypower.measure.lateness import MeasuredStep
 
 
 class TenantController(Controller):
@@ -56,6 +57,10 @@ class TenantController(Controller):
         is_spent = self._config.mode == "gpu-red" and self._has_moved
         return 0.0 if is_spent else self._config.max_slowdown
 
+    def observe_step(self, step: MeasuredStep) -> Decision | None:
+        """As `observe`, for a step that others have measured too."""
+        return self._observe(step)
+
     def set_shares(self, shares: Sequence[Limit]) -> None:
         self._bind(self._config, self._outside._replace(shares=shares))
         if not (self.has_shares or self._suits_baseline()):
@@ -74,9 +79,9 @@ class TenantController(Controller):
     def set_uniform(self, is_uniform: bool) -> None:
         """Change to one cap for all, or to one for each GPU, and begin again from the baseline."""
         if is_uniform:
-            self._policy = CommonCap(self._config, self._gpus, self._baseline)
+            self._policy = CommonCap(self._config)
         else:
-            self._policy = self._balancing_policy(self._config)
+            self._policy = POLICIES[self._config.policy](self._config, self._gpus)
         # A common cap that an earlier controller found still holds.
         if is_uniform and self.is_resumed and self._has_moved and self._is_level():
             self._policy.resume()

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from raypower.arrays import Floats
 
@@ -30,12 +29,5 @@ class Decision:
     """The caps wanted from `step` on, in the order of the controller's GPUs, and why."""
 
     step: int
-    caps_w: Floats
-    reason: str
-
-
-class Move(NamedTuple):
-    """A policy's new caps, and why."""
-
     caps_w: Floats
     reason: str

@@ -2,19 +2,27 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from raypower.arrays import Floats
+from raypower.measure import host_lag
+from raypower.measure.chance import largest_z_by_chance
 from raypower.measure.gains import Gains
 from raypower.measure.window import WindowSummary
+from raypower.protocol.state import Diagnosis, Straggler
 
 _FEWEST_STEPS = 10
 _MOST_STRAGGLERS = 8
-# Real, and too small to matter: a share of the time to a mark, and of the step for a host.
-_TRIVIAL, _TRIVIAL_HOST = 0.004, 0.003
+# A lateness under this is real, and too small to matter.
+_TRIVIAL_LATENESS = 0.004
+# So is a host's lag under this share of the step.
+_TRIVIAL_LAG = 0.003
+# A held GPU's median start is this many times the others', on top of what its own slowness adds.
+_HELD_RATIO = 1.2
+# With no throttle reasons to go by, a GPU this hot is taken to be thermally throttled.
 _HOT_C = 85.0
+# The share of a change in clock that shows in speed.
 _SPEED_PER_CLOCK = 0.85
 
 WORDS = {
@@ -31,8 +39,8 @@ def diagnose(
     summary: WindowSummary | None,
     nominal_mhz: Sequence[float | None] | None = None,
     max_slowdown: float = 0.0,
-) -> dict[str, Any] | None:
-    """As plain values; docs/state.md describes them. None until there are steps enough.
+) -> Diagnosis | None:
+    """None until there are steps enough.
 
     `max_slowdown` is the speed that `gpu-red` could still give up.
     """
@@ -77,27 +85,20 @@ class _Case:
     def __init__(self, summary: WindowSummary, nominal_mhz: Sequence[float | None] | None) -> None:
         self._summary, self._nominal_mhz = summary, nominal_mhz
         count = len(summary.lead_s)
-        # The most that chance makes of one among this many normal values.
-        chance = math.sqrt(2 * math.log(count)) + 3
+        z_limit = largest_z_by_chance(count)
         self._late = summary.lateness - summary.lateness.mean()
-        self._is_late = self._late > max(chance * summary.lateness_error, _TRIVIAL)
+        self._is_late = self._late > max(z_limit * summary.lateness_error, _TRIVIAL_LATENESS)
 
         clocks_mhz = summary.clock_mhz
         self._deficit: Floats = clocks_mhz.mean() / clocks_mhz - 1
-        # The lower median, so that one of two can stand out.
-        usual_s = np.sort(summary.start_s)[(count - 1) // 2]
-        self._held_s = summary.start_s - usual_s
-        usual_lateness = np.sort(summary.lateness)[(count - 1) // 2]
-        slowness = np.fmax(self._deficit, (1 + summary.lateness) / (1 + usual_lateness) - 1)
-        self._is_held = (
-            (self._held_s > max(2 * chance * summary.start_error_s, _TRIVIAL_HOST * summary.step_s))
-            & (
-                self._held_s
-                > 0.5 * (summary.lateness - np.median(summary.lateness)) * summary.arrival_s
-            )
-            # The optimizer runs before the first mark, and so may other work that the probe does
-            # not see. A slow GPU is as late with that as with the rest.
-            & (summary.start_s > usual_s * (1.2 + np.maximum(slowness, 0.0)))
+        self._held_s = summary.start_s - host_lag.usual(summary.start_s)
+        slowness = (1 + summary.lateness) / (1 + host_lag.usual(summary.lateness)) - 1
+        slowness = np.maximum(np.fmax(self._deficit, slowness), 0.0)
+        noise_s = max(2 * z_limit * summary.start_error_s, _TRIVIAL_LAG * summary.step_s)
+        # The host is the cause only if its lag makes up most of the GPU's lateness.
+        half_late_s = 0.5 * (summary.lateness - np.median(summary.lateness)) * summary.arrival_s
+        self._is_held = host_lag.is_held(
+            summary.start_s, _HELD_RATIO + slowness, least_lag_s=np.maximum(noise_s, half_late_s)
         )
 
     def stragglers(self) -> list[int]:
@@ -107,7 +108,7 @@ class _Case:
         worst = np.argsort(-late_s)[:_MOST_STRAGGLERS].tolist()
         return [index for index in worst if late_s[index] > late_s.max() / 2]
 
-    def explain(self, index: int) -> dict[str, Any]:
+    def explain(self, index: int) -> Straggler:
         return {"rank": index, "cause": self._cause(index), "evidence": self._evidence(index)}
 
     def slack(self) -> float:
@@ -140,10 +141,12 @@ class _Case:
         summary = self._summary
         others_s = np.delete(summary.marks_s, index, axis=0)
         behind_ms = (summary.marks_s[index] - np.median(others_s, axis=0)) * 1e3
-        evidence = [
-            f"against the other GPUs' median, {_lag(behind_ms[0])} at the first mark, "
-            f"and {_lag(behind_ms[-1])} at the last"
-        ]
+        evidence = []
+        if not math.isnan(behind_ms[0] + behind_ms[-1]):
+            evidence.append(
+                f"against the other GPUs' median, {_lag(behind_ms[0])} at the first mark, "
+                f"and {_lag(behind_ms[-1])} at the last"
+            )
         if not math.isnan(deficit := self._deficit[index]):
             nominal_mhz = self._nominal_mhz and self._nominal_mhz[index]
             share = (
@@ -159,4 +162,4 @@ class _Case:
             evidence.append(f"draws {summary.power_w[index]:.0f} of {summary.cap_w[index]:.0f} W")
         if (reasons := summary.throttle[index]) is not None:
             evidence.append(f"throttle reasons: {', '.join(reasons) or 'none'}")
-        return [line for line in evidence if "nan" not in line]
+        return evidence

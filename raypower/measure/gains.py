@@ -2,8 +2,12 @@
 
 from typing import Any, NamedTuple
 
-# The range of the public sweeps, how it grows as a GPU is slowed, and a waiting GPU's draw.
-_ELASTICITIES, _BEND, _WAITING_SHARE = (0.2, 0.8), 1.5, 0.25
+# The range of d ln(speed) / d ln(cap) in the public sweeps.
+_ELASTICITIES = (0.2, 0.8)
+# The elasticity grows by this many times the share by which a GPU is slowed.
+_BEND = 1.5
+# A GPU that waits in a collective draws this share of its cap.
+_WAITING_SHARE = 0.25
 
 
 class Gains(NamedTuple):

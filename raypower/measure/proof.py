@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from raypower.arrays import Floats
-from raypower.measure.lateness import Reading
 from raypower.measure.phase import Phase
+from raypower.measure.reading import Reading
 
 PAIRS = 12
 _FEWEST_PAIRS = 3

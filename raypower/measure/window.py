@@ -9,11 +9,13 @@ import numpy as np
 
 from raypower.arrays import Floats
 from raypower.config import Aggregate
-from raypower.measure.lateness import lateness_of
+from raypower.measure.lateness import MeasuredStep
 from raypower.measure.lead import leads_s
 from raypower.measure.sample import Sample
+from raypower.protocol.telemetry import Throttle
 
 _STEPS = 30
+# A step this many times as long as the shortest is a stall, and its marks are left out.
 _STALL = 1.5
 
 
@@ -38,7 +40,7 @@ class WindowSummary:
     power_w: Floats
     clock_mhz: Floats
     temp_c: Floats
-    throttle: list[tuple[str, ...] | None]
+    throttle: list[tuple[Throttle, ...] | None]
 
     @property
     def has_marks(self) -> bool:
@@ -55,15 +57,16 @@ class StepWindow:
         self._latest: Sample | None = None
         self._summary: WindowSummary | None = None
 
-    def add(self, sample: Sample) -> None:
-        marks_s = np.asarray(sample.marks_s, dtype=float)
+    def add(self, step: MeasuredStep) -> None:
+        """A step with unusable marks or an impossible time is passed over."""
+        sample = step.sample
+        marks_s = step.marks_s
         lead_s = lateness = None
         if marks_s.size:
             lead_s = leads_s(marks_s, self._aggregate)
-            late = None if lead_s is None else lateness_of(marks_s)
-            if late is None:
+            if lead_s is None or step.lateness is None:
                 return
-            lateness = late[0]
+            lateness = step.lateness.by_gpu
         if not 0 < sample.step_s < math.inf:
             return
         # Steps with marks and steps without have no median in common.
@@ -89,10 +92,10 @@ class StepWindow:
         if self._summary is None and self._latest is not None:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", RuntimeWarning)  # of a sensor that no GPU has
-                self._summary = self._draw(self._latest)
+                self._summary = self._summarise(self._latest)
         return self._summary
 
-    def _draw(self, latest: Sample) -> WindowSummary:
+    def _summarise(self, latest: Sample) -> WindowSummary:
         rows = np.array(self._rows)
         lead_s, lateness, start_s = np.median(rows[:, :3], axis=0)
         power_w, clock_mhz, temp_c = np.nanmean(rows[:, 3:], axis=0)

@@ -11,6 +11,7 @@ from raypower.control import Decision, Gpu, Sample
 from raypower.control.tenant_controller import TenantController
 from raypower.measure.diagnosis import diagnose
 from raypower.measure.kinds import PER_GPU
+from raypower.measure.lateness import MeasuredStep
 from raypower.measure.window import StepWindow
 from raypower.report.record import RecordWriter, header
 from raypower.report.recorder import Recorder
@@ -35,7 +36,7 @@ def simulate(
     witness, untouched = _Witness(scenario, config, controller, gpus, record), StepWindow()
 
     def see_untouched(sample: Sample, _: list[Decision]) -> None:
-        untouched.add(sample)
+        untouched.add(MeasuredStep(sample))
         on_step()
 
     def see(sample: Sample, decisions: list[Decision]) -> None:
@@ -101,7 +102,7 @@ class _Witness:
         if self._writer is None:
             return
         self._now_s += sample.step_s
-        self._window.add(sample)
+        self._window.add(MeasuredStep(sample))
         self._recorder.add_energy(float(np.sum(np.asarray(sample.power_w))) * sample.step_s)
         self._recorder.see(sample, self._window, self._controller.baseline_w, self._now_s)
         for decision in decisions:

@@ -5,6 +5,7 @@ from raypower import Config
 from raypower.control import Controller
 from raypower.control.advice import Advisor
 from raypower.measure.diagnosis import diagnose
+from raypower.measure.lateness import MeasuredStep
 from raypower.measure.sample import Sample
 from raypower.measure.window import StepWindow
 from raypower.sim.cluster import SimulatedCluster
@@ -14,7 +15,7 @@ from raypower.sim.scenario import Event, Scenario
 def diagnosed(steps=70, **fields):
     cluster, window = SimulatedCluster(Scenario(**fields)), StepWindow()
     for _ in range(steps):
-        window.add(cluster.step(np.full(8, 700.0))[0])
+        window.add(MeasuredStep(cluster.step(np.full(8, 700.0))[0]))
     return diagnose(window.summary(), [1970] * 8)
 
 
@@ -49,7 +50,7 @@ def test_a_job_that_its_caps_have_balanced_is_not_said_to_have_had_nothing_to_ga
     for _ in range(300):
         sample = cluster.step(controller.caps_w)[0]
         controller.observe(sample)
-        window.add(sample)
+        window.add(MeasuredStep(sample))
     assert "has nothing more to gain" in diagnose(window.summary())["summary"]
 
 
@@ -86,6 +87,6 @@ def test_with_two_ranks_the_evidence_gives_the_whole_lag():
     window = StepWindow()
     marks_s = np.array([[0.04, 0.14], [0.01, 0.11]])
     for step in range(30):
-        window.add(Sample(step=step, step_s=0.15, marks_s=marks_s, cap_w=[700, 700]))
+        window.add(MeasuredStep(Sample(step=step, step_s=0.15, marks_s=marks_s, cap_w=[700, 700])))
     [straggler] = diagnose(window.summary())["stragglers"]
     assert "30.0 ms behind at the first mark" in straggler["evidence"][0]

@@ -10,6 +10,7 @@ import pytest
 
 from raypower.control import Sample
 from raypower.measure.diagnosis import diagnose
+from raypower.measure.lateness import MeasuredStep
 from raypower.measure.window import StepWindow
 from raypower.protocol.blindness import Blindness
 from tests.builders import eventually
@@ -57,7 +58,11 @@ def diagnosis(ranks, stack, phase):
         assert parts[1].number == number
         if phase_of(number) == phase:
             marks_s = np.array([part.marks_s for part in parts])
-            window.add(Sample(step=number, step_s=parts[0].step_s, marks_s=marks_s, cap_w=[1, 1]))
+            window.add(
+                MeasuredStep(
+                    Sample(step=number, step_s=parts[0].step_s, marks_s=marks_s, cap_w=[1, 1])
+                )
+            )
     summary = window.summary()
     assert (summary.steps, summary.has_marks) == (PHASE_STEPS, True)
     return diagnose(summary)

@@ -3,15 +3,15 @@
 import numpy as np
 
 from raypower.arrays import Flags, Floats
-from raypower.measure.lateness import Reading
+from raypower.measure.reading import Reading
 
 # A cap this far above the mean draw may still clip bursts. It is farther if no throttle reason
 # says that the cap is idle.
-_ABOVE_DRAW, _ABOVE_DRAW_UNTOLD = 1.04, 1.12
+_ABOVE_DRAW, _ABOVE_DRAW_NO_REASONS = 1.04, 1.12
 # A raise is judged once it is this large in ln(cap), and useless under this elasticity.
 _JUDGED_RAISE, _USELESS = 0.05, 0.04
 _JUDGED_STEPS = 3
-_FIRST_BAR_STEPS = 40
+_FIRST_RETRY_STEPS = 40
 
 
 class Headroom:
@@ -21,9 +21,9 @@ class Headroom:
         # The cap above which a GPU is guessed to run no faster, until a cut has tested that.
         self.reach_w: Floats = np.full(count, np.inf)
         self._tested: Flags = np.zeros(count, dtype=bool)
-        self._bar_w: Floats = np.full(count, np.inf)
-        self._bar_until = np.zeros(count)
-        self._bar_steps = np.full(count, float(_FIRST_BAR_STEPS))
+        self._useful_w: Floats = np.full(count, np.inf)
+        self._retry_step = np.zeros(count)
+        self._retry_after_steps = np.full(count, float(_FIRST_RETRY_STEPS))
         # Rows: cap, draw, clock, arrival, temperature. Means since the caps last changed.
         self._now: Floats = np.full((5, count), np.nan)
         self._before_raise: Floats = self._now.copy()
@@ -48,29 +48,29 @@ class Headroom:
 
     def update(self, reading: Reading, last: Flags, noise: float) -> Floats:
         """The highest cap that each GPU has a use for. `last` marks those that hold the step."""
-        told, capped = reading.throttled_by("power")
-        self._guess_reach(reading, told, capped)
+        has_reasons, capped = reading.throttled_by("power")
+        self._guess_reach(reading, has_reasons, capped)
         if self._steps >= _JUDGED_STEPS:
-            self._judge_raises(reading.step, ~told, last, noise)
-        self._bar_w[(reading.step >= self._bar_until) | capped] = np.inf
-        self.reach_w = np.minimum(self.reach_w, self._bar_w)
-        return np.where(told & ~capped, reading.cap_w, self._bar_w)
+            self._judge_raises(reading.step, ~has_reasons, last, noise)
+        self._useful_w[(reading.step >= self._retry_step) | capped] = np.inf
+        self.reach_w = np.minimum(self.reach_w, self._useful_w)
+        return np.where(has_reasons & ~capped, reading.cap_w, self._useful_w)
 
-    def _guess_reach(self, reading: Reading, told: Flags, capped: Flags) -> None:
-        free = told & ~reading.throttled_by("thermal", "external")[1]
-        guess_w = self._now[1] * np.where(free, _ABOVE_DRAW, _ABOVE_DRAW_UNTOLD)
+    def _guess_reach(self, reading: Reading, has_reasons: Flags, capped: Flags) -> None:
+        free = has_reasons & ~reading.throttled_by("thermal", "external")[1]
+        guess_w = self._now[1] * np.where(free, _ABOVE_DRAW, _ABOVE_DRAW_NO_REASONS)
         idle = (guess_w < reading.cap_w) & ~capped & ~self._tested
         self.reach_w = np.where(idle, guess_w, np.inf)
 
-    def _judge_raises(self, step: int, untold: Flags, last: Flags, noise: float) -> None:
+    def _judge_raises(self, step: int, lacks_reasons: Flags, last: Flags, noise: float) -> None:
         cap, _, clock, arrival, _ = np.log(self._now / self._before_raise)
         # With no clock to go by, only a GPU that waits for no other shows its own speed.
         gained = np.where(np.isnan(clock) & last, 2 * np.sqrt(noise / self._steps) - arrival, clock)
         heating = self._now[4] - self._before_raise[4] > 3
-        judged = (cap > _JUDGED_RAISE) & untold
+        judged = (cap > _JUDGED_RAISE) & lacks_reasons
         useless = judged & (gained < _USELESS * cap) & ~heating
-        self._bar_w[useless] = self._before_raise[0, useless]
+        self._useful_w[useless] = self._before_raise[0, useless]
         # Something else may have slowed it just then, so it is tried again, ever more seldom.
-        self._bar_until[useless] = step + self._bar_steps[useless]
-        self._bar_steps[useless] *= 4
+        self._retry_step[useless] = step + self._retry_after_steps[useless]
+        self._retry_after_steps[useless] *= 4
         self._before_raise[:, useless | (judged & (gained > 3 * _USELESS * cap))] = np.nan

@@ -24,7 +24,7 @@ def softness(pace: Pace) -> float:
     count = max(2, len(pace.lateness))
     # Within 3% of the expected largest of `count` normal values, from 2 to 100,000.
     largest = math.sqrt(2 * math.log(count)) - 0.66 * math.pow(count, -0.04)
-    return math.sqrt(pace.noise + float(np.median(pace.doubt))) * largest / math.log(count)
+    return math.sqrt(pace.noise + float(np.median(pace.variance))) * largest / math.log(count)
 
 
 def last_arrival(lateness: Floats, scale: float) -> float:
@@ -41,7 +41,7 @@ def odds_of_last(lateness: Floats, scale: float) -> Floats:
 class Planner:
     """Plans from the caps in force. `useful_w` is the highest cap that each GPU has a use for.
 
-    Under `reach_w` a cap starts to bite. `boldness` is the share of each correction to make.
+    Under `reach_w` a cap starts to bite. `gain` is the share of each correction to make.
     """
 
     pace: Pace
@@ -49,13 +49,15 @@ class Planner:
     caps_w: Floats
     useful_w: Floats
     reach_w: Floats
-    boldness: float
+    gain: float
 
     def fastest_w(self) -> Floats:
         """The budgets' watts where they shorten the step most. Those that can't stay unspent."""
         best, worst = self._pace_range
         caps_w = self.bounds.limits.fill(self._caps_at_w, best, worst)
-        ample = _AMPLE_LEAD + self.pace.chance * math.sqrt(self.pace.noise + self.pace.doubt.max())
+        ample = _AMPLE_LEAD + self.pace.z_limit * math.sqrt(
+            self.pace.noise + self.pace.variance.max()
+        )
         # A GPU that is only held back by the stride will go on, and the others must be ready.
         further_w = np.where(caps_w >= self._range_w[1], self._highest_w, caps_w)
         unhurried = float(self.lateness(further_w).max()) - ample
@@ -111,15 +113,15 @@ class Planner:
     @cached_property
     def _pace_range(self) -> tuple[float, float]:
         span = self.pace.slope * (_STRIDE + float(np.log(self.caps_w / self._biting_w).max()))
-        lateness = self.boldness * self.pace.lateness
+        lateness = self.gain * self.pace.lateness
         return float(lateness.min()) - span, float(lateness.max()) + span
 
     def _pulled(self, lateness: float) -> Floats:
         """The pace at which each GPU would end up with this lateness, however damped."""
-        return np.asarray(lateness - (1 - self.boldness) * self.pace.lateness)
+        return np.asarray(lateness - (1 - self.gain) * self.pace.lateness)
 
     def _caps_at_w(self, pace: Floats | float) -> Floats:
-        change = (self.boldness * self.pace.lateness - pace) / self.pace.slope
+        change = (self.gain * self.pace.lateness - pace) / self.pace.slope
         lowest_w, highest_w = self._range_w
         return np.minimum(
             np.maximum(self._biting_w * np.exp(np.minimum(change, 3)), lowest_w), highest_w

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 _BASE, _SLOWDOWN, _ELASTICITY, _CROWDING = range(4)
-_FIRST_ELASTICITY, _FIRST_ELASTICITY_DOUBT = 0.6, 0.3
+_FIRST_ELASTICITY, _FIRST_ELASTICITY_DEVIATION = 0.6, 0.3
 _ELASTICITY_RANGE = (0.1, 1.5)
 # Ranks that arrive together contend for hosts and links, so cutting a leader may not be free.
 # It is free until steps show otherwise. This is the standard deviation of that first guess.
@@ -18,13 +18,18 @@ _CROWDING_RANGE = (0.0, 3.0)
 _CROWDING_REACH = 2.0
 _LEAST_LEAD = 0.01
 # How far a move's effect may be from the prediction, as a share of it.
-_OWN_ANSWER = 0.25
+_RESPONSE_SPREAD = 0.25
 # Standard deviations of what one step may change unseen, in ln(time).
 _BASE_DRIFT, _SLOWDOWN_DRIFT = 4e-5, 1e-5
-_OUTLIER = 4.0
+# An innovation is clipped at this many standard deviations.
+_OUTLIER_Z = 4.0
+# The noise counts as known after this many steps.
+_NOISE_STEPS = 4
 _LEAST_NOISE = 1e-4
+# A quick and a slow running sum of the innovations notice a jump and a creep.
 _DECAYS = np.array([0.7, 0.97])
-_CHANGED = 4.6
+# The steps have changed once either sum is this many standard deviations from zero.
+_CHANGED_Z = 4.6
 
 
 class Slowdown:
@@ -37,13 +42,13 @@ class Slowdown:
 
     def __init__(self) -> None:
         self._state = np.array([0.0, 0.0, _FIRST_ELASTICITY, 0.0])
-        self._doubt = np.diag(
-            [100.0, 0.0, _FIRST_ELASTICITY_DOUBT**2, _FIRST_CROWDING_DEVIATION**2]
+        self._covariance = np.diag(
+            [100.0, 0.0, _FIRST_ELASTICITY_DEVIATION**2, _FIRST_CROWDING_DEVIATION**2]
         )
         self._measured_base = math.inf
         self._known_lead = 0.0
         self.noise = _LEAST_NOISE**2
-        self._runs = np.zeros(len(_DECAYS))
+        self._running_sums = np.zeros(len(_DECAYS))
         self._previous: tuple[float, bool] | None = None
         self._noise_steps = 0
 
@@ -59,7 +64,7 @@ class Slowdown:
     @property
     def error(self) -> float:
         """The standard error of `slowdown`."""
-        return math.sqrt(max(0.0, self._doubt[_SLOWDOWN, _SLOWDOWN]))
+        return math.sqrt(max(0.0, self._covariance[_SLOWDOWN, _SLOWDOWN]))
 
     @property
     def elasticity(self) -> float:
@@ -72,8 +77,10 @@ class Slowdown:
         return float(self._state[_CROWDING])
 
     def is_outlier(self, step_s: float, at_baseline: bool) -> bool:
-        miss, variance = self._miss(math.log(step_s), at_baseline)
-        return self._noise_steps >= 4 and abs(miss) > max(0.01, 6 * math.sqrt(variance))
+        innovation, innovation_variance = self._innovation(math.log(step_s), at_baseline)
+        return self._noise_steps >= _NOISE_STEPS and abs(innovation) > max(
+            0.01, 6 * math.sqrt(innovation_variance)
+        )
 
     def restart(self) -> None:
         """The caps in force are the baseline's, so what looked like slowdown is its own time."""
@@ -81,7 +88,7 @@ class Slowdown:
         fold[_BASE, _SLOWDOWN] = 1.0
         fold[_SLOWDOWN, _SLOWDOWN] = 0.0
         self._state = fold @ self._state
-        self._doubt = fold @ self._doubt @ fold.T
+        self._covariance = fold @ self._covariance @ fold.T
         self._measured_base = math.inf
 
     def see_lead(self, lead: float) -> None:
@@ -93,77 +100,79 @@ class Slowdown:
             return
         self._known_lead = max(lead, _LEAST_LEAD)
         self._state[_CROWDING] = 0.0
-        self._doubt[_CROWDING, :] = 0.0
-        self._doubt[:, _CROWDING] = 0.0
-        self._doubt[_CROWDING, _CROWDING] = _FIRST_CROWDING_DEVIATION**2
+        self._covariance[_CROWDING, :] = 0.0
+        self._covariance[:, _CROWDING] = 0.0
+        self._covariance[_CROWDING, _CROWDING] = _FIRST_CROWDING_DEVIATION**2
 
-    def lose_track(self, by: float, ours: float) -> None:
-        """The steps have changed by about this share. The caps can explain `ours` at most."""
-        self._doubt[_BASE, _BASE] += by**2
-        self._doubt[_SLOWDOWN, _SLOWDOWN] += min(by, ours) ** 2
-        self._runs[:] = 0.0
+    def expect_jump(self, by: float, deepest_cut: float) -> None:
+        """The steps have changed by about this share. The caps explain `deepest_cut` at most."""
+        self._covariance[_BASE, _BASE] += by**2
+        self._covariance[_SLOWDOWN, _SLOWDOWN] += min(by, deepest_cut) ** 2
+        self._running_sums[:] = 0.0
         self._previous = None
 
-    def move(self, cut: float, evening: float, unsure: float) -> None:
-        """Follow a move that is worth a `cut` in the last GPU's ln(cap), give or take `unsure`.
+    def move(self, cut: float, evening: float, uncertainty: float) -> None:
+        """Follow a move that is worth a `cut` in the last GPU's ln(cap), within `uncertainty`.
 
         `evening` is how much more than that it took off the GPUs on average.
         """
         effect = np.eye(len(self._state))
         effect[_SLOWDOWN, _ELASTICITY] = cut
         effect[_SLOWDOWN, _CROWDING] = evening
-        self._doubt[_CROWDING, _CROWDING] += (_CROWDING_CHANGE * evening) ** 2
-        self._doubt[_ELASTICITY, _ELASTICITY] += (self.elasticity * min(0.3, 3 * abs(cut))) ** 2
+        self._covariance[_CROWDING, _CROWDING] += (_CROWDING_CHANGE * evening) ** 2
+        self._covariance[_ELASTICITY, _ELASTICITY] += (
+            self.elasticity * min(0.3, 3 * abs(cut))
+        ) ** 2
         self._state = effect @ self._state
-        self._doubt = effect @ self._doubt @ effect.T
-        self._doubt[_SLOWDOWN, _SLOWDOWN] += self.elasticity**2 * (
-            (_OWN_ANSWER * cut) ** 2 + unsure**2
+        self._covariance = effect @ self._covariance @ effect.T
+        self._covariance[_SLOWDOWN, _SLOWDOWN] += self.elasticity**2 * (
+            (_RESPONSE_SPREAD * cut) ** 2 + uncertainty**2
         )
         self._previous = None
 
-    def learn(self, step_s: float, at_baseline: bool, ours: float) -> bool:
+    def learn(self, step_s: float, at_baseline: bool, deepest_cut: float) -> bool:
         """Take one step. Returns whether the steps have plainly changed by themselves.
 
-        `ours` is the most that the caps can explain of a change. It is 0 while they are untuned.
+        `deepest_cut` is the most that the caps can explain of a change, and 0 before any move.
         """
         time = math.log(step_s)
         self._learn_noise(time, at_baseline)
-        if self._noise_steps < 4:
+        if self._noise_steps < _NOISE_STEPS:
             return False
-        self._doubt[_BASE, _BASE] += _BASE_DRIFT**2
-        self._doubt[_SLOWDOWN, _SLOWDOWN] += _SLOWDOWN_DRIFT**2 * (ours > 0)
-        miss, variance = self._miss(time, at_baseline)
-        size = min(max(miss / math.sqrt(variance), -_OUTLIER), _OUTLIER)
-        self._runs = _DECAYS * self._runs + size
-        changed = bool((np.abs(self._runs) * np.sqrt(1 - _DECAYS**2) > _CHANGED).any())
+        self._covariance[_BASE, _BASE] += _BASE_DRIFT**2
+        self._covariance[_SLOWDOWN, _SLOWDOWN] += _SLOWDOWN_DRIFT**2 * (deepest_cut > 0)
+        innovation, innovation_variance = self._innovation(time, at_baseline)
+        size = min(max(innovation / math.sqrt(innovation_variance), -_OUTLIER_Z), _OUTLIER_Z)
+        self._running_sums = _DECAYS * self._running_sums + size
+        changed = bool((np.abs(self._running_sums) * np.sqrt(1 - _DECAYS**2) > _CHANGED_Z).any())
         if changed:
-            self.lose_track(math.sqrt(miss**2 + self.noise), ours)
-            miss, variance = self._miss(time, at_baseline)
+            self.expect_jump(math.sqrt(innovation**2 + self.noise), deepest_cut)
+            innovation, innovation_variance = self._innovation(time, at_baseline)
         seen = np.array([1.0, not at_baseline, 0.0, 0.0])
-        gain = self._doubt @ seen / variance
-        limit = _OUTLIER * math.sqrt(variance)
-        self._state = self._state + gain * min(max(miss, -limit), limit)
-        self._doubt = self._doubt - np.outer(gain, gain) * variance
+        gain = self._covariance @ seen / innovation_variance
+        limit = _OUTLIER_Z * math.sqrt(innovation_variance)
+        self._state = self._state + gain * min(max(innovation, -limit), limit)
+        self._covariance = self._covariance - np.outer(gain, gain) * innovation_variance
         self._state[_ELASTICITY] = min(
             max(self.elasticity, _ELASTICITY_RANGE[0]), _ELASTICITY_RANGE[1]
         )
         self._state[_CROWDING] = np.clip(self.crowding, *_CROWDING_RANGE)
-        if at_baseline or ours == 0:
+        if at_baseline or deepest_cut == 0:
             self._measured_base = float(self._state[_BASE])
         return changed
 
-    def _miss(self, time: float, at_baseline: bool) -> tuple[float, float]:
+    def _innovation(self, time: float, at_baseline: bool) -> tuple[float, float]:
         shown = 1 if at_baseline else 2
-        variance = float(self._doubt[:shown, :shown].sum())
-        return time - float(self._state[:shown].sum()), max(0.0, variance) + self.noise
+        innovation_variance = float(self._covariance[:shown, :shown].sum())
+        return time - float(self._state[:shown].sum()), max(0.0, innovation_variance) + self.noise
 
     def _learn_noise(self, time: float, at_baseline: bool) -> None:
         previous, self._previous = self._previous, (time, at_baseline)
         if previous is None or previous[1] != at_baseline:
             return
         square = (time - previous[0]) ** 2 / 2
-        if self._noise_steps >= 4:
-            square = min(square, _OUTLIER**2 * self.noise)
+        if self._noise_steps >= _NOISE_STEPS:
+            square = min(square, _OUTLIER_Z**2 * self.noise)
         self._noise_steps += 1
         share = max(1 / self._noise_steps, 0.02)
         self.noise = max(_LEAST_NOISE**2, self.noise + share * (square - self.noise))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from raypower.arrays import Flags, Floats
-from raypower.measure.lateness import Reading
+from raypower.measure.reading import Reading
 
 _RISE_C = 4.0
 # About what a raise of the cap adds, for each unit of ln(cap).

@@ -11,6 +11,7 @@ from raypower.control import Gpu, Sample
 from raypower.coordinator.nodes import Site
 from raypower.measure import kinds
 from raypower.measure.energy import EnergyMeter
+from raypower.measure.lateness import MeasuredStep
 from raypower.measure.step_table import StepTable, marks_of
 from raypower.measure.window import StepWindow
 from raypower.protocol.blindness import Blindness
@@ -165,7 +166,7 @@ class Attempt:
             marks_s = marks_s[:, :0]
         self._phases.append(parts)
         sample = self._with_sensors(self._step_s, marks_s, [part.cap_w for part in parts])
-        self.window.add(sample)
+        self.window.add(MeasuredStep(sample))
         return sample
 
     def _allowed_by(self, parts: list[Step], marks_s: Floats) -> kinds.Control:

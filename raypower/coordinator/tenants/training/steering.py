@@ -15,7 +15,7 @@ from raypower.control.bounds import Bounds
 from raypower.control.slosh import Lender
 from raypower.control.tenant_controller import TenantController
 from raypower.coordinator.nodes import SILENCE_S, Site
-from raypower.measure.lateness import held_by_host
+from raypower.measure.lateness import MeasuredStep
 from raypower.protocol.grants import Seat
 from raypower.protocol.ids import loan_id
 from raypower.protocol.keeper import Hold
@@ -76,7 +76,7 @@ class Steering:
         if not self.controller.has_shares:
             return None
         if self._lenders:
-            held = held_by_host(np.asarray(sample.marks_s), sample.step_s)
+            held = MeasuredStep(sample).held
             for node, members in self.controller.bounds.nodes.items():
                 self._lenders[node].see_step(bool(held[members].any()))
         decision = self.controller.observe(sample)

@@ -1,0 +1,76 @@
+"""The adaptive rule: given what has been learned, is a move worth making? It keeps no state."""
+
+import math
+
+import numpy as np
+
+from raypower.arrays import Floats
+from raypower.control.adaptive.job_model import JobModel
+from raypower.control.adaptive.planner import Planner
+from raypower.control.policy import Move
+
+# A move must be expected to gain this share of speed, or to move this share of the caps' sum.
+_WORTH_SPEED = 0.0003
+_WORTH_WATTS = 0.002
+# With the slowdown's standard error above this, only a baseline can tell which way to move.
+_MOST_SLOWDOWN_ERROR = 0.03
+# A slowdown this near to its bound is left alone, however well it is known.
+_LEAST_TOLERANCE = 0.0005
+# Temperatures drift after a move, so tolerate this much extra slowdown, divided by the steps since.
+_DRIFT_TOLERANCE = 0.03
+
+
+def gain_speed(model: JobModel, planner: Planner) -> Move | None:
+    """For `gpu-realloc` and `cpu-slosh`: put the budget's watts where they shorten the step."""
+    planned_w = planner.fastest_w()
+    speedup = -planner.cut(planned_w) * model.slowdown.elasticity
+    spent = float(planned_w.sum() / planner.caps_w.sum()) - 1
+    if speedup > _WORTH_SPEED and (spent > _WORTH_WATTS or _is_real(model, planner, planned_w)):
+        return Move(planned_w, f"evening out the pace, for about {speedup:.2%} more speed")
+    if spent < -5 * _WORTH_WATTS and speedup > -_WORTH_SPEED:
+        return Move(planned_w, "leaving unspent the watts that cannot speed the job up")
+    return None
+
+
+def save_power(model: JobModel, planner: Planner, bound: float, landed_steps: int) -> Move | None:
+    """For `gpu-red`: find the lowest caps that keep the slowdown within `bound`."""
+    estimate = model.slowdown
+    if estimate.error > _MOST_SLOWDOWN_ERROR:
+        return None
+    room = math.log1p(bound) - max(0.0, estimate.slowdown)
+    planned_w = planner.thriftiest_w(room, estimate.elasticity, estimate.crowding)
+    saved = 1 - float(planned_w.sum() / planner.caps_w.sum())
+    # Just after a move, the slowdown is known from few steps.
+    tolerance = max(_LEAST_TOLERANCE, bound / 50, 2 * math.sqrt(estimate.noise / landed_steps))
+    tolerance += _DRIFT_TOLERANCE / landed_steps
+    standing = _against_bound(math.expm1(estimate.slowdown), bound)
+    if room < -tolerance:
+        return Move(np.maximum(planned_w, planner.caps_w), f"backing off, as {standing}")
+    if saved > 1.5 * _WORTH_WATTS and (room > tolerance or not model.is_tuned):
+        return Move(planned_w, f"saving power, as {standing}")
+    even_w = planner.thriftiest_w(0.0, estimate.elasticity, estimate.crowding)
+    evening_saves = even_w.sum() < (1 - _WORTH_WATTS) * planner.caps_w.sum()
+    if evening_saves and _is_real(model, planner, even_w):
+        return Move(planned_w, f"evening out the pace, while {standing}")
+    return None
+
+
+def _is_real(model: JobModel, planner: Planner, planned_w: Floats) -> bool:
+    """Whether the differences that the plan would even out are more than chance gives."""
+    pace = model.pace
+    moved = np.abs(planned_w - planner.caps_w) > 1e-6
+    if not moved.any():
+        return False
+    if (model.heating & (pace.lateness > np.sqrt(pace.variance))).any():
+        return True
+    change = (planner.lateness(planned_w) - pace.lateness) / planner.gain
+    z_squares = change[moved] ** 2 / pace.variance[moved]
+    count = len(z_squares)
+    # Their sum is chi-squared, with this mean. The limit is four standard deviations above it.
+    sum_limit = count + 4 * math.sqrt(2 * count) + 4
+    return bool(z_squares.max() > pace.z_limit**2 or z_squares.sum() > sum_limit)
+
+
+def _against_bound(slowdown: float, bound: float) -> str:
+    direction = "slower" if slowdown >= 0 else "faster"
+    return f"steps are {abs(slowdown):.2%} {direction} and the limit is {100 * bound:g}% slower"

@@ -1,0 +1,47 @@
+"""What a controller asks of a policy. To add one, implement this and list it in `controller`."""
+
+from typing import NamedTuple, Protocol
+
+from raypower.arrays import Floats
+from raypower.control.bounds import Bounds
+from raypower.measure.phase import Phase
+from raypower.measure.reading import Reading
+
+
+class Situation(NamedTuple):
+    """The controller's state at a step. The caps in force can lag `tuned_w`, the ones wanted."""
+
+    phase: Phase
+    tuned_w: Floats
+    baseline_w: Floats
+    bounds: Bounds
+
+
+class Move(NamedTuple):
+    """New tuned caps, and why."""
+
+    caps_w: Floats
+    reason: str
+
+
+class BaselineRequest(NamedTuple):
+    """A request for some steps at the baseline's caps, and why."""
+
+    steps: int
+    reason: str
+
+
+class Policy(Protocol):
+    """It changes nothing but itself. The controller acts on what it returns."""
+
+    def observe(self, reading: Reading, situation: Situation) -> Move | BaselineRequest | None:
+        """Take one step."""
+
+    def on_new_bounds(self) -> None:
+        """A budget, a floor or a ceiling has changed."""
+
+    def resume(self) -> None:
+        """The first caps will not be the baseline's, but those of an earlier controller."""
+
+    def wish_w(self, bounds: Bounds) -> Floats | None:
+        """The next caps if the bounds were these, or None if it cannot tell."""

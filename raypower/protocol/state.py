@@ -1,0 +1,120 @@
+"""The state that users query, as plain values. docs/state.md describes each field."""
+
+from typing import Any, Literal, TypedDict
+
+SCHEMA = 1
+
+Outcome = Literal["finished", "failed", "stopped"]
+JobPhase = (
+    Literal["starting", "observing", "warming-up", "balancing", "paused", "between-attempts"]
+    | Outcome
+)
+LevelKind = Literal["cluster", "group", "node", "job"]
+
+# `from` is no name that a class can give a field.
+Loan = TypedDict("Loan", {"from": str, "to": str, "watts": float})
+
+
+class BudgetState(TypedDict):
+    level: LevelKind
+    name: str | None
+    host: str | None
+    gpus: int
+    limit_w: float | None
+    wall_limit_w: float | None
+    caps_w: float | None
+    power_w: float | None
+    status: Literal["pending", "in-force", "no-limit"]
+    shortfall_w: float
+    why: list[str]
+    loans: list[Loan]
+
+
+class GpuState(TypedDict):
+    rank: int
+    id: str | None
+    node: str
+    host: str
+    cap_w: float | None
+    found_w: float | None
+    enforced_w: float | None
+    power_w: float | None
+    clock_mhz: float | None
+    temp_c: float | None
+    throttle: list[str] | None
+    lead_s: float | None
+    host_s: float | None
+    forward_s: float | None
+    backward_s: float | None
+    wait_s: float | None
+
+
+class Straggler(TypedDict):
+    rank: int
+    cause: str
+    evidence: list[str]
+
+
+class Diagnosis(TypedDict):
+    summary: str
+    stragglers: list[Straggler]
+    gains: dict[str, Any] | None
+
+
+class DecisionState(TypedDict):
+    step: int
+    reason: str
+
+
+class Findings(TypedDict):
+    """The part of a job's state that its run record has too."""
+
+    control: str | None
+    control_reason: str | None
+    warnings: list[str]
+    diagnosis: Diagnosis | None
+    proof: dict[str, Any] | None
+
+
+class Waiting(TypedDict):
+    reason: str
+    waited_s: float
+
+
+class JobState(Findings):
+    id: str
+    name: str
+    mode: str
+    policy: str
+    priority: int
+    simulated: bool
+    phase: JobPhase
+    waiting: Waiting | None
+    started_s: float
+    restarts: int
+    step: int | None
+    step_s: float | None
+    straggler: int | None
+    budgets: list[BudgetState]
+    gpus: list[GpuState]
+    decisions: list[DecisionState]
+    record: str | None
+    summary: str | None
+
+
+class CoordinatorState(TypedDict):
+    version: str
+    lasting: bool
+    simulated: bool
+    warnings: list[str]
+
+
+class State(TypedDict):
+    schema: int
+    coordinator: CoordinatorState | None
+    budgets: list[BudgetState]
+    jobs: list[JobState]
+
+
+def no_coordinator() -> State:
+    return {"schema": SCHEMA, "coordinator": None, "budgets": [], "jobs": []}
