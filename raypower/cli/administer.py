@@ -51,8 +51,7 @@ def up(
 
         answer = api.bring_up(line, settings, replace)
         now = api.await_state(line, api.is_in_force, wait_s)
-    for text in (*answer.get("notes", ()), *(now["coordinator"] or {}).get("warnings", ())):
-        click.echo(plain(f"warning: {text}"), err=True)
+    _warn([*answer.get("notes", ()), *(now["coordinator"] or {}).get("warnings", ())])
     _show(now["budgets"], now["coordinator"], as_json, judge=True)
 
 
@@ -121,7 +120,13 @@ def budget(
     simulated = any(job["simulated"] for job in now["jobs"] if job["budgets"])
     coordinator = now["coordinator"] or {"simulated": False, "warnings": []}
     coordinator["simulated"] |= simulated
+    _warn(coordinator["warnings"])
     _show(budgets, coordinator, as_json, judge=bool(watts))
+
+
+def _warn(warnings: list[str]) -> None:
+    for text in warnings:
+        click.echo(plain(f"warning: {text}"), err=True)
 
 
 def _show(budgets: list[Any], coordinator: Any, as_json: bool, judge: bool) -> None:

@@ -37,6 +37,10 @@ def report(
             raise click.UsageError("the page would overwrite the record; give another --output")
         output.write_text(page.render(run, price, currency), encoding="utf-8")
     summary = summarise(run, price)
+    if run.unread:
+        damage = f"lines of the record that are cut short or damaged, and left out: {run.unread}"
+        summary["warnings"] = [*summary["warnings"], damage]
+        click.echo(f"warning: {damage}", err=True)
     if as_json:
         echo_json(summary | {"page": str(output)})
     else:

@@ -78,4 +78,6 @@ def show_restored(answer: dict[str, Any], as_json: bool) -> None:
     for host, device in [] if as_json else devices:
         label = " (simulated)" if is_simulated(device["id"]) else ""
         click.echo(plain(f"{host}: {device['id']}{label}: {device['outcome']}"))
+    if answer.get("ended_budgets") and not answer.get("stays"):
+        click.echo("The administrator's budgets have ended.", err=True)
     finish(nodes, ok)

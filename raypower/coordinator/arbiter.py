@@ -57,7 +57,9 @@ class Arbiter:
         self._missed_s: dict[str, float] = {}
         self._try_to_save()
         self._administer(config)
-        change_log.note("a coordinator started", self.unreadable or "none was running")
+        change_log.note(
+            "a coordinator started", self.unreadable or "it was called for, or restarted"
+        )
         change_log.note_limits(ClusterConfig(), config, "it was saved")
 
     def jobs(self) -> list[Job]:
@@ -233,7 +235,7 @@ class Arbiter:
         change_log.note_limits(before, config, cause)
         self._changed_s = self._ticked_s + 1e-3
         if self.saved.budget_id != self.ledger.budget_id:
-            what = "are up" if self.saved.budget_id else "have ended"
+            what = "are set afresh" if self.saved.budget_id else "have ended"
             change_log.note(f"the administrator's budgets {what}", cause)
             self.ledger.change_budget_id(self.saved.budget_id)
             self._catching_up_s = self._ticked_s

@@ -31,7 +31,7 @@ class Commands:
                 return {"unsaved": not keep}
             settings = arbiter.saved.cluster
         config, notes = ClusterConfig(**settings), []
-        self._check_replaces(config, settings)
+        self._check_replaces(config)
         inherited: dict[str, Any] = {}
         kept = store.read(Path(config.state_dir)) if config.state_dir and not budget_id else None
         # A new head node, with the old one's volume.
@@ -47,7 +47,7 @@ class Commands:
             )
         self._check_possible(config)
         if lifted := self._lifted_by(config):
-            notes.append(f"the config has no limit for {', '.join(lifted)}, so there is now none")
+            notes.append(f"the config has no limit for {', '.join(lifted)}, so that is lifted")
         if tree := arbiter.administration:
             inherited["members"] = tree.members if tree.config.devices == config.devices else {}
         budget_id = budget_id if keep and budget_id else secrets.token_hex(8)
@@ -93,14 +93,15 @@ class Commands:
         # With no budgets to judge by, it is for each keeper to ask for `force`.
         force = force or arbiter.administration is not None
         cause = "the command `restore` or `down`"
-        if arbiter.saved.budget_id:
+        had_budgets = arbiter.saved.budget_id is not None
+        if had_budgets:
             arbiter.end_regime(cause)
         for job in arbiter.jobs():
             if not job.driver.outcome:
                 changes = job.changes.followed_by({"mode": "observe"}, paused=False)
                 arbiter.change_job(job, changes, cause, self._now_s, insist=True)
         self._note_departures()
-        return {"force": force, "departed": self._departed()}
+        return {"force": force, "departed": self._departed(), "ended_budgets": had_budgets}
 
     def restored(self, hosts: Sequence[tuple[str, Sequence[str]]], forget: bool = False) -> Answer:
         """Take the name and GPUs of each restored host. `forget` gives up on the rest."""
@@ -168,14 +169,17 @@ class Commands:
         self._arbiter.change_job(job, changes, f"the command `{verb}`", self._now_s)
         return {"job": job.spec.id}
 
-    def _check_replaces(self, config: ClusterConfig, settings: Mapping[str, Any]) -> None:
+    def _check_replaces(self, config: ClusterConfig) -> None:
         """Some configs would end every budget that is up, which is for `down` to do."""
         tree = self._arbiter.administration
         if tree is None or not change_log.limits_of(tree.config):
             return
         remedy = "To end the budgets that are up, run `raypower down`"
-        if not settings:
-            raise ConfigError(f"the config is empty, or all comments, so nothing changed. {remedy}")
+        if not change_log.limits_of(config):
+            raise ConfigError(
+                "the config sets no limit (it may be empty, or all comments), "
+                f"so nothing changed. {remedy}"
+            )
         if config.devices != tree.config.devices:
             raise ConfigError(
                 f"the config has devices={config.devices}, and the budgets that are up have "

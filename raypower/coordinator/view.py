@@ -107,7 +107,7 @@ def _warnings(arbiter: Arbiter, now_s: float) -> list[str]:
     warnings = [arbiter.trouble] if arbiter.trouble else []
     tree = arbiter.administration
     if tree and not arbiter.awaited() and (names := strays(tree.config, tree.members)):
-        warnings.append(f"the cluster's config names {', '.join(names)}, which no node is or is in")
+        warnings.append(f"no node or group has these names of the config: {', '.join(names)}")
     for node in arbiter.unwatched(now_s):
         host = arbiter.watched[node].host
         warnings.append(

@@ -168,6 +168,8 @@ def _journal(folder: Path, path: Path) -> Iterator[Check]:
         exchange(path, Request())
     except KeeperError:
         remedy = f"{_SUDO} restore" if folder == folders.SERVICE_FOLDER else "raypower restore"
+        if any(session.budget_id for session in held.sessions.values()):
+            remedy = f"raypower up, which keeps the budgets; or to leave them, {remedy} --force"
         yield Check("journal", "fail", f"no keeper runs in {folder}, which holds {names}", remedy)
     else:
         yield Check("journal", "ok", f"the keeper in {folder} holds {names}")

@@ -200,7 +200,10 @@ def test_a_job_is_told_when_the_budgets_leave_it_under_its_floor():
 
 def test_a_name_that_matches_no_node_and_watts_meant_as_kilowatts_are_pointed_out():
     rig = up(nodes={"hots0": {"budget_w": 900}})
-    assert "names hots0, which no node" in rig.state()["coordinator"]["warnings"][0]
+    assert (
+        "no node or group has these names of the config: hots0"
+        in rig.state()["coordinator"]["warnings"][0]
+    )
     with pytest.raises(ConfigError, match=r"for kilowatts, write 5\.6 kW"):
         rig.do.up({"budget_w": 5.6})
 

@@ -167,7 +167,7 @@ def test_the_off_switch_needs_no_room_and_no_jobs_settings():
     job.word.job = job.spec = msgspec.structs.replace(job.spec, id="k", settings={"novelty": 1})
     job.begin()
     rig.store.full = True
-    assert rig.do.restore(force=True) == {"force": True, "departed": []}
+    assert rig.do.restore(force=True) == {"force": True, "departed": [], "ended_budgets": True}
     rig.restart_coordinator()
     assert rig.state()["budgets"] == []
 
@@ -335,7 +335,10 @@ def test_a_host_that_missed_the_end_of_the_budgets_is_restored_by_its_next_job()
     assert rig.caps_w()[2:] == [650, 650]
 
 
-@pytest.mark.parametrize("settings", [{}, {"devices": "simulated", "budget_w": 900}])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"devices": "auto", "budget_w": None}, {"devices": "simulated", "budget_w": 900}],
+)
 def test_up_lifts_no_budget_without_a_word(settings):
     rig = under_budget(groups={"r0": {"budget_w": 2400}})
     with pytest.raises(ConfigError, match=r"nothing changed.*run `raypower down`"):

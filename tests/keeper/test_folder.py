@@ -67,7 +67,9 @@ def test_what_the_first_release_left_in_the_temporary_folder_is_used_and_restore
     hold_at_400_w(lambda request: client.ask(old, request))
     kill_keeper(old)
     (old / "journal.spare").unlink()
-    assert f"no keeper runs in {old}" in service.cli("doctor").stdout
+    advice = service.cli("doctor").stdout
+    assert f"no keeper runs in {old}" in advice
+    assert "raypower up, which keeps the budgets" in advice
     assert client.HostKeeper().ask(Request()).devices[A].hold.found_w == 650
     kill_keeper(old)
     assert (service.cli("restore", "--force").returncode, gpus.caps()[0]) == (0, 650_000)

@@ -130,5 +130,5 @@ def test_up_after_a_restore_is_in_force_only_once_the_caps_are_down_again(tmp_pa
         assert (budget["status"], ray.caps_w()) == ("in-force", [500] * 4)
         [log] = cluster.folder.glob("ray/session_latest/logs/raypower-changes.log")
         assert log.read_text().count("cluster: none -> 2000 W; cause: the command `up`") == 2
-        assert ray.cli("down", "--force")["restored"]
+        assert "budgets have ended" in ray.run("raypower", "down", "--force").stderr
         assert "--state-dir FOLDER` on that node" in ray.run("raypower", "down").stderr

@@ -55,3 +55,10 @@ def test_a_draw_of_zero_is_a_missing_reading(tmp_path, zeroed):
     summary = json.loads(CliRunner().invoke(main, arguments, catch_exceptions=False).stdout)
     assert (summary["changes"]["power"], summary["saved_kwh"]) == (None, None)
     assert abs(summary["changes"]["speed"]["change"]) < 0.02
+
+
+def test_the_terminal_is_told_of_lines_that_were_left_out(tmp_path):
+    record = saved([LINES[0], {"kind": "sample", "step": "x"}, *LINES[1:]], tmp_path)
+    arguments = ["report", str(record), "-o", str(tmp_path / "page"), "--json"]
+    result = CliRunner().invoke(main, arguments, catch_exceptions=False)
+    assert "damaged, and left out: 1" in result.output
