@@ -90,7 +90,7 @@ def start(nodes: int):
             with self._lock:
                 self._arbiter.take_census(census)
 
-        def _summon(self, node: str) -> None:
+        def _start_agents(self, keys: list[str], now_s: float) -> None:
             """Their agents are the driver's to play."""
 
         def pid(self) -> int:

@@ -6,6 +6,8 @@ from typing import Any
 
 import ray
 
+import raypower
+
 NAMESPACE = "raypower"
 COORDINATOR = "coordinator"
 # The coordinator keeps its state under this name in Ray's log folder, for the dashboard to serve.
@@ -59,7 +61,18 @@ def node_index(node_id: str) -> int:
 
 def cause_of(error: BaseException) -> str:
     """One line. Ray puts a remote error's own message last."""
-    return f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]}"
+    last_line = str(error).strip().rpartition("\n")[2]
+    cause = f"{type(error).__name__}: {last_line}"
+    if failed_to_start(error):
+        return (
+            f"an actor could not start ({cause}); if its node has an earlier raypower than "
+            f"{raypower.__version__}, or none, upgrade that node"
+        )
+    return cause
+
+
+def failed_to_start(error: BaseException) -> bool:
+    return isinstance(error, ray.exceptions.RayActorError) and error.actor_init_failed
 
 
 class Link:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import count
 
 from raypower.budget.ledger import Budget, Ledger
-from raypower.coordinator.nodes import Site
+from raypower.coordinator.nodes import NodeState
 from raypower.protocol.grants import Seat
 from raypower.protocol.ids import CLUSTER
 from raypower.protocol.keeper import Claim, Request
@@ -103,7 +103,7 @@ class World:
         heartbeat = self._take(self.up)
         if heartbeat is None or heartbeat.node in self.cut_off:
             return
-        node, site = heartbeat.node, Site(heartbeat.node)
+        node, site = heartbeat.node, NodeState(heartbeat.node)
         site.hear(heartbeat, 0.0)
         standings = site.standings(self.budget_id)
         if not self.ledger.on_report(

@@ -61,7 +61,7 @@ class Rig:
         self.arbiter = Arbiter(self.store, 0, self.now_s)
 
     def _send(self, heartbeat):
-        reply = self.arbiter.heartbeat(unpack(pack(heartbeat), Heartbeat), self.now_s)
+        reply = self.arbiter.on_heartbeat(unpack(pack(heartbeat), Heartbeat), self.now_s)
         return unpack(pack(reply), Reply)
 
     @property
@@ -85,7 +85,7 @@ class Rig:
             for job in self.jobs:
                 job.announce()
             for key in self.arbiter.tick(self.now_s):
-                self.nodes[self.keys.index(key)].summon()
+                self.nodes[self.keys.index(key)].wake()
             run_records.update(self.arbiter, self.now_s)
             for n in live:
                 self.hosts[n].keeper.sensors.sweep()

@@ -16,7 +16,7 @@ from raypower.devices import simulated
 from raypower.keeper import client, folder
 from raypower.keeper.process import boot_id
 from raypower.protocol.grants import HEARTBEAT_S
-from raypower.protocol.ids import SIMULATED, short_boot
+from raypower.protocol.ids import NodeKey, short_boot
 from raypower.protocol.keeper import Report, Request
 from raypower.protocol.messages import Batch, Heartbeat, Reply, pack, unpack
 
@@ -31,7 +31,7 @@ class NodeAgent:
     """Beats while it is needed, and exits soon after."""
 
     def __init__(self, key: str, start_coordinator: Any) -> None:
-        self._node_id, self._simulated = key.removesuffix(SIMULATED), key.endswith(SIMULATED)
+        self._node_id, self._simulated = NodeKey.parse(key)
         self._coordinator = actors.Link(start_coordinator)
         boot = short_boot(boot_id())
         self._node = Node(key, socket.gethostname(), self._ask_keeper, self._send, boot)
@@ -44,7 +44,8 @@ class NodeAgent:
         return pack(self._node.post(unpack(batch, Batch)))
 
     def summon(self) -> None:
-        self._node.summon()
+        """Wake it. The coordinators of every release call it by this name."""
+        self._node.wake()
 
     def _beat(self) -> None:
         used_s, failing = time.monotonic(), False
@@ -90,4 +91,4 @@ class NodeAgent:
 def start_agent(key: str, start_coordinator: Any) -> Any:
     """A handle to a node's agent, which is started if it is missing."""
     start = functools.partial(actors.get_or_start, NodeAgent, f"agent-{key}", max_restarts=0)
-    return start(key.removesuffix(SIMULATED), key, start_coordinator)
+    return start(NodeKey.parse(key).node_id, key, start_coordinator)

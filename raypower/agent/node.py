@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from raypower.keeper.client import KeeperError
 from raypower.keeper.process import is_alive
 from raypower.protocol.grants import Seat
-from raypower.protocol.ids import CLUSTER
+from raypower.protocol.ids import CLUSTER, Owner
 from raypower.protocol.keeper import Claim, Report, Request
 from raypower.protocol.messages import (
     Assignment,
@@ -27,20 +27,20 @@ _STEPS_KEPT = 1024
 
 
 @dataclass
-class _Tenant:
-    """Until it has `orders`, nothing is claimed or released: a new agent must change nothing."""
+class _Rank:
+    """With no `assignment` nothing is claimed or released, so a new agent changes nothing."""
 
     worker: Worker
     steps: deque[Step] = field(default_factory=lambda: deque(maxlen=_STEPS_KEPT))
     # (since when, cap), newest last
     caps_w: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=32))
     problem: str | None = None
-    orders: Assignment | None = None
+    assignment: Assignment | None = None
     ended: bool = False
 
     @property
     def owner(self) -> str | None:
-        return self.orders.owner if self.orders and not self.ended else None
+        return self.assignment.owner if self.assignment and not self.ended else None
 
     def claim(self) -> Claim | None:
         if not (self.owner and self.worker.device):
@@ -54,14 +54,18 @@ class _Tenant:
         )
 
     def held(self, report: Report) -> Seat | None:
-        device = report.devices.get(self.worker.device or "")
-        if device and device.hold and device.hold.owner.startswith(f"{self.worker.attempt}#"):
-            return Seat(device.hold.owner, self.worker.device or "")
-        return None
+        """The seat in which its device is held for its attempt, in whichever turn."""
+        name = self.worker.device or ""
+        hold = report.devices[name].hold if name in report.devices else None
+        if hold is None:
+            return None
+        owner = Owner.parse(hold.owner)
+        return Seat(hold.owner, name) if owner and owner.attempt == self.worker.attempt else None
 
     def release(self, report: Report) -> Seat | None:
         seat = self.held(report)
-        return seat if seat and (self.orders or self.ended) and seat.owner != self.owner else None
+        may_release = self.assignment is not None or self.ended
+        return seat if may_release and seat and seat.owner != self.owner else None
 
     def note_cap(self, now_s: float, cap_w: float | None) -> None:
         if cap_w is not None and not (self.caps_w and self.caps_w[-1][1] == cap_w):
@@ -92,7 +96,7 @@ class Node:
         self._boot = boot
         self._key, self._host, self._ask_keeper, self._send = key, host, ask_keeper, send
         self._lock = threading.Lock()
-        self._tenants: dict[tuple[str, int], _Tenant] = {}
+        self._ranks: dict[tuple[str, int], _Rank] = {}
         self._done: deque[tuple[str, int]] = deque(maxlen=1024)
         self.report = Report()
         self.reply = Reply(stay=True)
@@ -101,15 +105,16 @@ class Node:
 
     @property
     def is_needed(self) -> bool:
-        return bool(self._tenants) or self.reply.stay
+        return bool(self._ranks) or self.reply.stay
 
     @property
     def is_starting(self) -> bool:
         """Whether a worker is waiting for its verdict."""
         with self._lock:
-            return any(t.orders and not t.orders.verdict for t in self._tenants.values())
+            assignments = [rank.assignment for rank in self._ranks.values()]
+        return any(assignment and not assignment.verdict for assignment in assignments)
 
-    def summon(self) -> None:
+    def wake(self) -> None:
         self.reply.stay = True
         self.urgent.set()
 
@@ -118,13 +123,13 @@ class Node:
         with self._lock:
             if key in self._done:
                 return Receipt(done=True)
-            if key not in self._tenants or (batch.ended and not self._tenants[key].ended):
+            if key not in self._ranks or (batch.ended and not self._ranks[key].ended):
                 self.urgent.set()
-            tenant = self._tenants.setdefault(key, _Tenant(batch.worker))
-            tenant.steps.extend(batch.steps)
-            tenant.problem = tenant.problem or batch.problem
-            tenant.ended |= batch.ended
-            return Receipt(verdict=tenant.orders.verdict if tenant.orders else None)
+            rank = self._ranks.setdefault(key, _Rank(batch.worker))
+            rank.steps.extend(batch.steps)
+            rank.problem = rank.problem or batch.problem
+            rank.ended |= batch.ended
+            return Receipt(verdict=rank.assignment.verdict if rank.assignment else None)
 
     def beat(self, now_s: float, cpu_use: float | None = None) -> None:
         """Pass the last grant to the keeper, and the keeper's report to the coordinator.
@@ -135,8 +140,8 @@ class Node:
         if not self.is_needed:
             return
         with self._lock:
-            tenants = dict(self._tenants)
-            request = self._request(tenants)
+            ranks = dict(self._ranks)
+            request = self._request(ranks)
         heartbeat = Heartbeat(node=self._key, host=self._host, number=int(now_s * 1e6))
         heartbeat.cpu_use = cpu_use
         heartbeat.boot = self._boot
@@ -148,49 +153,50 @@ class Node:
             except KeeperError as error:
                 heartbeat.keeper_error = str(error)
         with self._lock:
-            heartbeat.groups = self._groups(tenants, now_s)
-            ended = [key for key, tenant in tenants.items() if tenant.ended]
+            heartbeat.groups = self._groups(ranks, now_s)
+            ended = [key for key, rank in ranks.items() if rank.ended]
         self.reply = self._send(heartbeat)
         with self._lock:
-            for tenant in tenants.values():
-                tenant.orders = self.reply.assignments.get(tenant.worker.attempt, tenant.orders)
+            for rank in ranks.values():
+                rank.assignment = self.reply.assignments.get(rank.worker.attempt, rank.assignment)
             for key in ended:
-                if not tenants[key].held(self.report):
-                    del self._tenants[key], tenants[key]
+                if not ranks[key].held(self.report):
+                    del self._ranks[key], ranks[key]
                     self._done.append(key)
-            if self._request(tenants) != request or (self.reply.ask_keeper and not asks):
+            if self._request(ranks) != request or (self.reply.ask_keeper and not asks):
                 self.urgent.set()
 
-    def _request(self, tenants: dict[tuple[str, int], _Tenant]) -> Request:
-        own = tenants.values()
-        claims = [claim for tenant in own if (claim := tenant.claim())]
+    def _request(self, ranks: dict[tuple[str, int], _Rank]) -> Request:
+        own = ranks.values()
+        claims = [*filter(None, (rank.claim() for rank in own))]
+        borrowers = (rank.owner for rank in own if rank.assignment and rank.assignment.borrow)
         return Request(
             node=self._key,
             grant=self.reply.grant,
-            release=[seat for tenant in own if (seat := tenant.release(self.report))],
+            release=[*filter(None, (rank.release(self.report) for rank in own))],
             claim=claims + [Claim(seat=Seat(CLUSTER, device)) for device in self.reply.adopt],
-            borrower=next((t.owner for t in own if t.orders and t.orders.borrow and t.owner), None),
-            read=[tenant.worker.device for tenant in own if tenant.worker.device],
+            borrower=next(filter(None, borrowers), None),
+            read=[rank.worker.device for rank in own if rank.worker.device],
             inventory=self.reply.inventory is not None,
             ended_budget_ids=self.reply.ended_budget_ids,
         )
 
-    def _groups(self, tenants: dict[tuple[str, int], _Tenant], now_s: float) -> list[WorkerGroup]:
+    def _groups(self, ranks: dict[tuple[str, int], _Rank], now_s: float) -> list[WorkerGroup]:
         groups: dict[str, WorkerGroup] = {}
-        for tenant in tenants.values():
-            worker = tenant.worker
+        for rank in ranks.values():
+            worker = rank.worker
             # After the keeper has been asked, so that a claim refused for an exit is no problem.
-            tenant.ended |= not self._is_alive(worker.process)
+            rank.ended |= not self._is_alive(worker.process)
             if device := self.report.devices.get(worker.device or ""):
-                tenant.note_cap(now_s, device.cap_w)
+                rank.note_cap(now_s, device.cap_w)
             group = groups.setdefault(
                 worker.attempt,
                 WorkerGroup(
                     job=worker.job, attempt=worker.attempt, world_size=worker.world_size, members=[]
                 ),
             )
-            group.verdict = tenant.orders.verdict if tenant.orders else group.verdict
+            group.verdict = rank.assignment.verdict if rank.assignment else group.verdict
             group.members.append(
-                RankUpdate(worker.rank, worker.device, tenant.drain(), tenant.problem, tenant.ended)
+                RankUpdate(worker.rank, worker.device, rank.drain(), rank.problem, rank.ended)
             )
         return list(groups.values())

@@ -13,7 +13,11 @@ _HALVINGS = 16
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Demand:
-    """One job's GPUs. `wish_w` is what it would do with no tree, and `most_w` all it may use."""
+    """One tenant's GPUs. `wish_w` is what it would do with no tree, and `most_w` all it may use.
+
+    A job's GPUs rise together, as one that is held back makes the others wait.
+    A background tenant's rise one by one: to `wish_w` early, and to `most_w` after every job.
+    """
 
     gpus: Indices
     floor_w: Floats
@@ -21,6 +25,7 @@ class Demand:
     most_w: Floats
     priority: int = 0
     guaranteed_w: float = 0.0
+    is_background: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -52,7 +52,7 @@ def up(
         answer = api.bring_up(line, settings, replace)
         now = api.await_state(line, api.is_in_force, wait_s)
     _warn([*answer.get("notes", ()), *(now["coordinator"] or {}).get("warnings", ())])
-    _show(now["budgets"], now["coordinator"], as_json, judge=True)
+    _show(now["budgets"], now["jobs"], now["coordinator"], as_json, judge=True)
 
 
 @click.command()
@@ -72,8 +72,9 @@ def down(force: bool, forget: bool, address: str | None, as_json: bool) -> None:
     """
     with connected(address) as line:
         from raypower.client.api import command
+        from raypower.protocol.commands import Restore
 
-        answer = command(line, "restore", {"force": force}, start=True, end=True, forget=forget)
+        answer = command(line, Restore(force), start=True, end=True, forget=forget)
     show_restored(answer, as_json)
 
 
@@ -121,7 +122,7 @@ def budget(
     coordinator = now["coordinator"] or {"simulated": False, "warnings": []}
     coordinator["simulated"] |= simulated
     _warn(coordinator["warnings"])
-    _show(budgets, coordinator, as_json, judge=bool(watts))
+    _show(budgets, now["jobs"], coordinator, as_json, judge=bool(watts))
 
 
 def _warn(warnings: list[str]) -> None:
@@ -129,13 +130,15 @@ def _warn(warnings: list[str]) -> None:
         click.echo(plain(f"warning: {text}"), err=True)
 
 
-def _show(budgets: list[Any], coordinator: Any, as_json: bool, judge: bool) -> None:
+def _show(
+    budgets: list[Any], jobs: list[Any], coordinator: Any, as_json: bool, judge: bool
+) -> None:
     from raypower.cli import render_state, tables
 
     simulated = bool(coordinator and coordinator["simulated"])
     if as_json:
         echo_json({"simulated": simulated, "budgets": budgets})
     else:
-        tables.console().print(render_state.budgets(budgets, simulated))
+        tables.console().print(render_state.budgets(budgets, jobs, simulated))
     if judge and any(budget["status"] == "pending" for budget in budgets):
         raise click.ClickException("the budget is saved, and not yet in force")

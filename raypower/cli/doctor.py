@@ -30,8 +30,9 @@ def doctor(cluster: bool, address: str | None, as_json: bool) -> None:
         try:
             with connected(address) as line:
                 from raypower.client.api import command
+                from raypower.protocol.commands import Doctor
 
-                nodes = list(command(line, "doctor", {})["nodes"].values())
+                nodes = list(command(line, Doctor())["nodes"].values())
         except click.ClickException as error:
             nodes = [examine_node() | {"errors": [f"only this node was checked: {error.message}"]}]
     else:

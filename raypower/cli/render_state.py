@@ -1,5 +1,8 @@
 """The coordinator's state, for a terminal."""
 
+from collections import Counter
+from collections.abc import Mapping
+
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
@@ -22,26 +25,39 @@ def status(state: Fields) -> RenderableType:
     parts = _warnings(coordinator["warnings"])
     wide = [b for b in state["budgets"] if b["level"] != "node" or b["status"] == "pending"]
     if wide:
-        parts += [budgets(wide, coordinator["simulated"]), ""]
+        parts += [budgets(wide, state["jobs"], coordinator["simulated"]), ""]
     ended = [job for job in state["jobs"] if job["phase"] in _ENDED][-_ENDED_SHOWN:]
     running = [job for job in state["jobs"] if job["phase"] not in _ENDED]
     return Group(*parts, *([_job(job) for job in ended + running] or ["No jobs."]))
 
 
-def budgets(levels: list[Fields], simulated: bool) -> RenderableType:
+def budgets(levels: list[Fields], jobs: list[Fields], simulated: bool) -> RenderableType:
     if not levels:
         return "No budgets are in force. `raypower up CONFIG` sets an administrator's."
     rows = table("level", "GPUs", "limit W", "at the wall", "caps W", "draw W", "status")
+    names = _job_names(jobs)
     notes = []
     for level in levels:
         watts = (number(level[key]) for key in ("limit_w", "wall_limit_w", "caps_w", "power_w"))
-        rows.add_row(_name(level), str(level["gpus"]), *watts, _standing(level))
-        notes += [f"{_name(level)}: {plain(why)}" for why in level["why"]]
-        notes += [f"{_name(level)}: {_loan(loan)}" for loan in level["loans"][:_LOANS_SHOWN]]
+        title = _name(level, names)
+        rows.add_row(title, str(level["gpus"]), *watts, _standing(level))
+        notes += [f"{title}: {plain(why)}" for why in level["why"]]
+        notes += [f"{title}: {_loan(loan, names)}" for loan in level["loans"][:_LOANS_SHOWN]]
     return Group(*(["Budgets, on simulated GPUs"] if simulated else []), rows, *notes)
 
 
-def _name(level: Fields) -> str:
+def _job_names(jobs: list[Fields]) -> dict[str, str]:
+    """By id. A name that several running jobs have gets the id too."""
+    running = Counter(job["name"] for job in jobs if job["phase"] not in _ENDED)
+    return {
+        job["id"]: f"{job['name']} ({job['id']})" if running[job["name"]] > 1 else job["name"]
+        for job in jobs
+    }
+
+
+def _name(level: Fields, job_names: Mapping[str, str]) -> str:
+    if level["level"] == "job":
+        return plain(f"job:{job_names.get(level['name'], level['name'])}")
     if level["level"] == "node":
         return plain(f"node:{level['name'][:8]} ({level['host']})")
     return plain(level["level"] + (f":{level['name']}" if level["name"] else ""))
@@ -53,8 +69,11 @@ def _standing(level: Fields) -> str:
     )
 
 
-def _loan(loan: Fields) -> str:
-    return f"{loan['from'][:12]} lends {loan['watts']:.0f} W to {loan['to'][:12]}"
+def _loan(loan: Fields, job_names: Mapping[str, str]) -> str:
+    """A party that is no job is a node, by its id, or one of `others`, `cpus` and `gpus`."""
+    lender = job_names.get(loan["from"], loan["from"][:8])
+    borrower = job_names.get(loan["to"], loan["to"][:8])
+    return plain(f"{lender} lends {loan['watts']:.0f} W to {borrower}")
 
 
 def _job(job: Fields) -> RenderableType:
@@ -65,7 +84,10 @@ def _job(job: Fields) -> RenderableType:
     ]
     if job["summary"]:
         return Group(*lines, plain(job["summary"]), plain(f"record: {job['record']}"), "")
-    # A coordinator of the first release has no such field.
+    # A coordinator of the first release has neither of these fields.
+    if job.get("waiting"):
+        waiting = job["waiting"]
+        lines.append(plain(f"waiting for {waiting['waited_s']:.0f} s: {waiting['reason']}"))
     if job.get("control"):
         lines.append(plain(f"control: {job['control']}, as {job['control_reason']}"))
     if job["step_s"] is not None:
@@ -76,7 +98,7 @@ def _job(job: Fields) -> RenderableType:
     if job["restarts"]:
         lines.append(f"worker restarts: {job['restarts']}")
     for own in job["budgets"][:_GPUS_SHOWN]:
-        name = _name(own) if own["level"] == "node" else "job"
+        name = _name(own, {}) if own["level"] == "node" else "job"
         lines.append(
             f"{name} budget {own['limit_w']:g} W: {'; '.join([_standing(own), *own['why']])}"
         )

@@ -41,8 +41,9 @@ def restore(
     if cluster:
         with connected(address) as line:
             from raypower.client.api import command
+            from raypower.protocol.commands import Restore
 
-            answer = command(line, "restore", {"force": force}, start=True, forget=forget)
+            answer = command(line, Restore(force), start=True, forget=forget)
     else:
         from raypower.keeper.restore import restore_node
 

@@ -50,7 +50,7 @@ def pause(job: str, address: str | None, as_json: bool) -> None:
     Examples:
       raypower pause llama
     """
-    _tell("pause", job, address, as_json)
+    _tell(job, True, address, as_json)
 
 
 @click.command()
@@ -64,15 +64,16 @@ def resume(job: str, address: str | None, as_json: bool) -> None:
     Examples:
       raypower resume llama
     """
-    _tell("resume", job, address, as_json)
+    _tell(job, False, address, as_json)
 
 
-def _tell(verb: str, job: str, address: str | None, as_json: bool) -> None:
+def _tell(job: str, pauses: bool, address: str | None, as_json: bool) -> None:
     with connected(address) as line:
         from raypower.client.api import command
+        from raypower.protocol.commands import Pause, Resume
 
-        job_id = command(line, verb, {"job": job})["job"]
+        job_id = command(line, Pause(job) if pauses else Resume(job))["job"]
     if as_json:
-        echo_json({"id": job_id, "paused": verb == "pause"})
+        echo_json({"id": job_id, "paused": pauses})
     else:
-        click.echo(f"Job {job_id} is {verb}d.")
+        click.echo(plain(f"Job {job} is {'paused' if pauses else 'resumed'}."))

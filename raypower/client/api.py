@@ -9,9 +9,10 @@ import ray
 from raypower import actors
 from raypower.client import relay
 from raypower.config import ConfigError
-from raypower.coordinator import view
 from raypower.keeper.doctor import BUDGET_CHECK
-from raypower.protocol.messages import PROTOCOL
+from raypower.protocol import commands
+from raypower.protocol.ids import LevelName
+from raypower.protocol.state import no_coordinator
 from raypower.report.fields import Fields
 
 _POLL_S = 0.2
@@ -38,16 +39,16 @@ class DriverLine:
             call: Any = handle.state.options(max_task_retries=3).remote()
             found: Any = ray.get(call, timeout=2 * actors.CALL_TIMEOUT_S)
         except (ValueError, ray.exceptions.ActorDiedError):
-            return view.no_coordinator()
+            return dict(no_coordinator())
         return dict(found)
 
     def send(self, request: Fields) -> Fields:
         return relay.send(request)
 
 
-def command(line: Line, verb: str, arguments: Fields, **manner: bool) -> Fields:
+def command(line: Line, asked: commands.Command, **manner: bool) -> Fields:
     """Raises `ConfigError` with the coordinator's reason if it refuses."""
-    answer = line.send({"protocol": PROTOCOL, "verb": verb, "arguments": arguments, **manner})
+    answer = line.send(commands.as_request(asked) | manner)
     if "error" in answer:
         raise ConfigError(answer["error"])
     return answer
@@ -56,8 +57,10 @@ def command(line: Line, verb: str, arguments: Fields, **manner: bool) -> Fields:
 def await_state(line: Line, is_done: Callable[[Fields], bool], wait_s: float) -> Fields:
     """The first state that `is_done`, or the last within the time."""
     deadline_s = time.monotonic() + wait_s
-    while not is_done(now := line.state()) and time.monotonic() < deadline_s:
+    now = line.state()
+    while not is_done(now) and time.monotonic() < deadline_s:
         time.sleep(_POLL_S)
+        now = line.state()
     return now
 
 
@@ -65,17 +68,15 @@ def bring_up(line: Line, settings: Fields | None, replace: bool) -> Fields:
     """With no settings or empty ones, it starts without limits only if that lifts no budget."""
     if settings == {}:
         _check_no_keeper_has_budgets(line)
-    answer = command(
-        line, "up", {"settings": settings, "keep": replace}, start=True, replace=replace
-    )
+    answer = command(line, commands.Up(settings, keep=replace), start=True, replace=replace)
     if not answer.get("unsaved"):
         return answer
     _check_no_keeper_has_budgets(line)
-    return command(line, "up", {"settings": {}})
+    return command(line, commands.Up({}))
 
 
 def _check_no_keeper_has_budgets(line: Line) -> None:
-    for node in command(line, "doctor", {})["nodes"].values():
+    for node in command(line, commands.Doctor())["nodes"].values():
         if any(check["name"] == BUDGET_CHECK for check in node.get("checks", ())):
             raise ConfigError(
                 f"{node['host']} keeps caps for an administrator's budgets, which a missing or "
@@ -86,7 +87,7 @@ def _check_no_keeper_has_budgets(line: Line) -> None:
 
 def change_budget(line: Line, level: str, watts: object, wall: bool, wait_s: float) -> list[Fields]:
     """Returns the budgets of that level, once they are in force or the time is up."""
-    job = command(line, "budget", {"level": level, "watts": watts, "wall": wall}).get("job")
+    job = command(line, commands.SetBudget(level, watts, bool(wall))).get("job")
     named = f"job:{job}" if job else level
     now = await_state(line, lambda now: is_in_force(now, named), wait_s)
     return budgets_of(now, named)
@@ -94,7 +95,7 @@ def change_budget(line: Line, level: str, watts: object, wall: bool, wait_s: flo
 
 def budgets_of(now: Fields, level: str | None) -> list[Fields]:
     """Those of one level, or with None, all."""
-    kind, _, name = (level or "").partition(":")
+    kind, name = LevelName.parse(level or "")
     jobs = [j for j in now["jobs"] if not level or (kind == "job" and name in (j["id"], j["name"]))]
     levels = [
         b for b in now["budgets"] if not level or (b["level"] == kind and _is_called(b, name))
@@ -108,8 +109,8 @@ def is_in_force(now: Fields, level: str | None = None) -> bool:
 
 
 def change_mode(line: Line, job: str, mode: str, wait_s: float) -> Fields:
-    """Returns the job's state, once its bid for control has been answered or the time is up."""
-    job_id = command(line, "mode", {"job": job, "mode": mode})["job"]
+    """Returns the job's state, once its workers have their verdict or the time is up."""
+    job_id = command(line, commands.SetMode(job, mode))["job"]
 
     def find(now: Fields) -> Fields:
         return next((dict(job) for job in now["jobs"] if job["id"] == job_id), {})
@@ -151,9 +152,9 @@ def set_mode(job: str, mode: str, *, wait_s: float = 15.0) -> Fields:
 
 def pause(job: str) -> None:
     """Freeze a running job's caps."""
-    command(DriverLine(), "pause", {"job": job})
+    command(DriverLine(), commands.Pause(job))
 
 
 def resume(job: str) -> None:
     """Let a paused job's caps move again."""
-    command(DriverLine(), "resume", {"job": job})
+    command(DriverLine(), commands.Resume(job))

@@ -15,7 +15,7 @@ from ray.util.state.exception import RayStateApiException
 
 from raypower import actors
 from raypower.client import relay
-from raypower.coordinator import view
+from raypower.protocol.state import no_coordinator
 from raypower.report.fields import Fields
 
 _POLL_S = 0.3
@@ -75,7 +75,7 @@ class DashboardLine:
             raise ConnectionError(
                 "the coordinator runs, and its state cannot be read from its node"
             )
-        return view.no_coordinator()
+        return dict(no_coordinator())
 
     def _send(self, request: Fields) -> Fields:
         client = _Client(self._address)

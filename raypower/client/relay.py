@@ -14,6 +14,8 @@ REQUEST_VARIABLE = "RAYPOWER_REQUEST"
 ANSWER_MARK = "raypower-answer "
 
 _TIMEOUT_S = 60.0
+_UPGRADE_HEAD = "it could not start, so upgrade raypower on the head node to this client's release"
+_UPGRADE_NODE = "upgrade its raypower, if that is earlier than the coordinator's"
 
 
 def send(request: dict[str, Any]) -> dict[str, Any]:
@@ -30,13 +32,16 @@ def send(request: dict[str, Any]) -> dict[str, Any]:
     except (ValueError, ImportError) as error:
         return {"error": str(error)}
     except ray.exceptions.RayError as error:
-        return {"error": f"the coordinator does not answer ({type(error).__name__}); try again"}
+        remedy = _UPGRADE_HEAD if getattr(error, "actor_init_failed", False) else "try again"
+        return {"error": f"the coordinator does not answer ({type(error).__name__}); {remedy}"}
     deadline_s = time.monotonic() + _TIMEOUT_S
     for node, task in answer.get("nodes", {}).items():
         try:
             answer["nodes"][node] = ray.get(task, timeout=max(0.1, deadline_s - time.monotonic()))
         except ray.exceptions.RayError as error:
             cause = f"node {node[:8]} did not answer ({type(error).__name__}); run this on the node"
+            if isinstance(error, ray.exceptions.RayTaskError):
+                cause += f", or {_UPGRADE_NODE}"
             answer["nodes"][node] = {"host": node[:8], "errors": [cause]}
     if request.get("verb") == "restore" and "nodes" in answer:
         _confirm(handle, request, answer)

@@ -31,7 +31,7 @@ POLICIES: dict[str, Callable[[Config, Sequence[Gpu]], Policy]] = {
 
 
 class Controller:
-    """Indices watts among a job's GPUs.
+    """Places watts among a job's GPUs.
 
     From construction on, `caps_w` is within every floor, ceiling and budget, whatever the
     samples hold. In `observe` mode it stays as found.

@@ -1,7 +1,6 @@
 """The coordinator actor: one per cluster, on the head node."""
 
 import gc
-import inspect
 import logging
 import secrets
 import threading
@@ -13,12 +12,11 @@ from typing import Any
 import msgspec
 import ray
 
-import raypower
 from raypower import actors
 from raypower.actors import COORDINATOR, STATE_FILE
-from raypower.agent.actor import start_agent
 from raypower.config import ConfigError
 from raypower.coordinator import change_log, gpu_names, run_records, store, view
+from raypower.coordinator.agent_starter import AgentStarter
 from raypower.coordinator.arbiter import Arbiter
 from raypower.coordinator.commands import Commands
 from raypower.coordinator.gauges import ClusterGauges
@@ -28,9 +26,10 @@ from raypower.keeper.doctor import examine_node
 from raypower.keeper.folder import check_private, former_roots, state_root
 from raypower.keeper.process import boot_id
 from raypower.keeper.restore import restore_node
-from raypower.protocol.grants import HEARTBEAT_S
+from raypower.protocol import commands
 from raypower.protocol.ids import short_boot
-from raypower.protocol.messages import PROTOCOL, Announcement, Heartbeat, mismatch, pack, unpack
+from raypower.protocol.messages import Announcement, Heartbeat, VersionError, pack, unpack
+from raypower.protocol.state import State
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +37,6 @@ _IDLE_EXIT_S = 300.0
 _TICK_S = 0.5
 # The share of its time that it gives to each of its chores, however large the cluster.
 _CHORE_SHARE = 0.025
-_VERBS = ("up", "budget", "mode", "pause", "resume", "restore", "restored")
 
 
 class Coordinator:
@@ -59,21 +57,24 @@ class Coordinator:
         self._arbiter = Arbiter(file, time.time_ns() // 1000, self._used_s)
         self._gauges = ClusterGauges()
         self._state_path = logs / STATE_FILE
-        self._summoned_s: dict[str, float] = {}
+        self._agents = AgentStarter(start_coordinator)
         # What is imported lives for good, and heartbeats make many objects but no cycles.
         gc.freeze()
         gc.set_threshold(100_000, 10, 10)
         threading.Thread(target=self._do_chores, daemon=True).start()
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> State:
         with self._lock:
-            return view.describe(self._arbiter, time.monotonic())
+            state = view.describe(self._arbiter, time.monotonic())
+        assert state["coordinator"]
+        state["coordinator"]["warnings"] += self._agents.warnings()
+        return state
 
     def heartbeat(self, packed: bytes) -> bytes:
         heartbeat = unpack(packed, Heartbeat)
         with self._lock:
             self._used_s = time.monotonic()
-            return pack(self._arbiter.heartbeat(heartbeat, self._used_s))
+            return pack(self._arbiter.on_heartbeat(heartbeat, self._used_s))
 
     def announce(self, packed: bytes) -> bytes:
         announcement = unpack(packed, Announcement)
@@ -83,34 +84,25 @@ class Coordinator:
 
     def command(self, request: dict[str, Any]) -> dict[str, Any]:
         """Answers with plain values: an `error`, or the result. `nodes` has a task's for each."""
-        verb, arguments = request.get("verb"), request.get("arguments", {})
-        if request.get("protocol") != PROTOCOL:
-            return {"error": mismatch(request.get("protocol"))}
-        if verb == "identify":
-            return {"starter": self._starter}
-        if verb == "doctor":
-            return examine_cluster()
         try:
-            if verb not in _VERBS:
-                raise TypeError(f"it knows no command {verb!r}")
-            inspect.signature(getattr(Commands, verb)).bind(None, **arguments)
-        except TypeError as error:
-            return {
-                "error": f"the coordinator runs raypower {raypower.__version__}, and {error}; "
-                "upgrade it with `raypower up --replace`"
-            }
-        self._take_census()
-        try:
-            with self._lock:
-                self._used_s = time.monotonic()
-                answer = getattr(Commands(self._arbiter, self._used_s), verb)(**arguments)
-        except ConfigError as error:
+            return self._run(commands.from_request(request))
+        except (VersionError, ConfigError) as error:
             return {"error": str(error)}
+
+    def _run(self, command: commands.Command) -> dict[str, Any]:
+        if isinstance(command, commands.Identify):
+            return {"starter": self._starter}
+        if isinstance(command, commands.Doctor):
+            return examine_cluster()
+        self._take_census()
+        with self._lock:
+            self._used_s = time.monotonic()
+            answer = Commands(self._arbiter, self._used_s).run(command)
         self._tick()
         self._publish()
-        if verb == "restore":
+        if isinstance(command, commands.Restore):
             answer["nodes"] = _on_every_node(_restore_here, answer["force"])
-        return dict(answer)
+        return answer
 
     def _do_chores(self) -> None:
         periods_s = {
@@ -135,7 +127,7 @@ class Coordinator:
 
     def _is_needed(self) -> bool:
         is_in_use = time.monotonic() - self._used_s < self._idle_exit_s
-        return is_in_use or bool(self._arbiter.administration or self._arbiter.unsaved_risk)
+        return is_in_use or bool(self._arbiter.administration or self._arbiter.disk.unsaved_risk)
 
     def _take_census(self) -> None:
         nodes = actors.live_nodes()
@@ -148,16 +140,12 @@ class Coordinator:
             now_s = time.monotonic()
             needed = self._arbiter.tick(now_s)
             run_records.update(self._arbiter, now_s)
-            sites = self._arbiter.sites
-            quiet = [n for n in needed if n not in sites or now_s - sites[n].heard_s > HEARTBEAT_S]
-            self._summoned_s = {n: at_s for n, at_s in self._summoned_s.items() if now_s - at_s < 5}
-            quiet = [node for node in quiet if node not in self._summoned_s]
-            self._summoned_s |= dict.fromkeys(quiet, now_s)
-        for node in quiet:
-            self._summon(node)
+            nodes = self._arbiter.nodes
+            beating = {key for key in needed if key in nodes and nodes[key].is_beating(now_s)}
+        self._start_agents([key for key in needed if key not in beating], now_s)
 
-    def _summon(self, node: str) -> None:
-        start_agent(node, start_coordinator).summon.remote()
+    def _start_agents(self, keys: list[str], now_s: float) -> None:
+        self._agents.start(keys, now_s)
 
     def _publish(self) -> None:
         """Ray's dashboard serves the files in its log folder, and has no way to call an actor."""
@@ -188,16 +176,14 @@ def start_coordinator(starter: str = "") -> Any:
 
 def replace_coordinator() -> Any:
     """End the coordinator, and start one with the caller's code. An agent may get in first."""
-    starter, request = secrets.token_hex(8), {"protocol": PROTOCOL, "verb": "identify"}
+    starter, request = secrets.token_hex(8), commands.as_request(commands.Identify())
     for _ in range(5):
         with suppress(ValueError):
             ray.kill(ray.get_actor(COORDINATOR, namespace=actors.NAMESPACE), no_restart=True)
         with suppress(ray.exceptions.RayActorError):
             handle = start_coordinator(starter)
-            if (
-                ray.get(handle.command.remote(request=request), timeout=60).get("starter")
-                == starter
-            ):
+            answer = ray.get(handle.command.remote(request=request), timeout=60)
+            if answer.get("starter") == starter:
                 return handle
         time.sleep(0.2)
     raise ConfigError("running jobs keep starting a coordinator of their own; try again")

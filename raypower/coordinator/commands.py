@@ -12,6 +12,8 @@ from raypower.coordinator import change_log, membership, store
 from raypower.coordinator.arbiter import Arbiter
 from raypower.coordinator.levels import levels_of, with_limit
 from raypower.coordinator.tenants.training.job import Job
+from raypower.protocol import commands
+from raypower.protocol.ids import LevelName
 
 Answer = dict[str, Any]
 
@@ -21,6 +23,24 @@ class Commands:
 
     def __init__(self, arbiter: Arbiter, now_s: float) -> None:
         self._arbiter, self._now_s = arbiter, now_s
+
+    def run(self, command: commands.Command) -> Answer:
+        match command:
+            case commands.Up(settings, keep):
+                return self.up(settings, keep)
+            case commands.SetBudget(level, watts, wall):
+                return self.budget(level, watts, wall)
+            case commands.SetMode(job, mode):
+                return self.mode(job, mode)
+            case commands.Pause(job):
+                return self.pause(job)
+            case commands.Resume(job):
+                return self.resume(job)
+            case commands.Restore(force):
+                return self.restore(force)
+            case commands.Restored(hosts, forget):
+                return self.restored(hosts, forget)
+        raise TypeError(f"{command} is for the actor to answer")
 
     def up(self, settings: Mapping[str, Any] | None, keep: bool = False) -> Answer:
         """With `keep`, nodes that `restore` took out stay out. With no settings, the last stay."""
@@ -39,7 +59,8 @@ class Commands:
             departed = [*arbiter.saved.departed, *kept.departed, *kept.members.values()]
             inherited["departed"] = membership.still_departed(departed, ())
         # Budgets set since the last `up` hold.
-        if kept and kept.budget_id and (resumed := ClusterConfig(**kept.cluster)) != config:
+        resumed = ClusterConfig(**kept.cluster) if kept and kept.budget_id else config
+        if resumed != config:
             config = resumed
             notes.append(
                 f"the budgets saved in {config.state_dir} hold, and not the file's; "
@@ -51,13 +72,13 @@ class Commands:
         if tree := arbiter.administration:
             inherited["members"] = tree.members if tree.config.devices == config.devices else {}
         budget_id = budget_id if keep and budget_id else secrets.token_hex(8)
-        arbiter.set_regime(
+        arbiter.set_budgets(
             budget_id, config, "the command `up`", cluster=given(config), **inherited
         )
         return {"notes": notes}
 
     def budget(self, level: str, watts: object, wall: bool = False) -> Answer:
-        kind, _, name = level.partition(":")
+        kind, name = LevelName.parse(level)
         limit = given(
             LevelConfig(**{} if watts is None else {"wall_w" if wall else "budget_w": watts})
         )
@@ -71,7 +92,7 @@ class Commands:
             raise ConfigError("the cluster has no administrator's budgets; run `raypower up` first")
         config = with_limit(tree.config, tree.members, level, limit)
         self._check_possible(config)
-        self._arbiter.set_regime(budget_id, config, "the command `budget`", cluster=given(config))
+        self._arbiter.set_budgets(budget_id, config, "the command `budget`", cluster=given(config))
         return {}
 
     def mode(self, job: str, mode: str) -> Answer:
@@ -86,7 +107,8 @@ class Commands:
     def restore(self, force: bool) -> Answer:
         """End every budget, and leave the running jobs observing. The nodes are restored next."""
         arbiter = self._arbiter
-        if not force and (excesses := self._excesses()):
+        excesses = [] if force else self._excesses()
+        if excesses:
             raise ConfigError(
                 f"with the caps as found, {'; '.join(excesses)}. Add --force to do it"
             )
@@ -95,7 +117,7 @@ class Commands:
         cause = "the command `restore` or `down`"
         had_budgets = arbiter.saved.budget_id is not None
         if had_budgets:
-            arbiter.end_regime(cause)
+            arbiter.end_budgets(cause)
         for job in arbiter.jobs():
             if not job.driver.outcome:
                 changes = job.changes.followed_by({"mode": "observe"}, paused=False)
@@ -109,8 +131,8 @@ class Commands:
         departed = membership.still_departed(self._arbiter.saved.departed, hosts)
         for member in departed if forget else ():
             change_log.note(f"{member.host} is forgotten", "the option --forget-departed")
-        self._arbiter.insist(departed=[] if forget else departed)
-        if risk := self._arbiter.unsaved_risk:
+        self._arbiter.disk.insist(departed=[] if forget else departed)
+        if risk := self._arbiter.disk.unsaved_risk:
             error = (
                 f"it cannot save its state, and stays up, as {risk}. Mend its disk, and try again"
             )
@@ -120,7 +142,7 @@ class Commands:
 
     def _note_departures(self) -> None:
         census = self._arbiter.census or {}
-        watched = self._arbiter.watched
+        watched = self._arbiter.disk.watched
         self._arbiter.give_up_watching([n for n in watched if not membership.is_in_ray(n, census)])
 
     def _departed(self) -> list[Answer]:
@@ -141,10 +163,10 @@ class Commands:
 
     def _running(self, name: str) -> Job:
         running = [job for job in self._arbiter.jobs() if not job.outcome(self._now_s)]
-        found = [job for job in running if name in (job.spec.id, job.spec.name)]
+        found = [job for job in running if name in (job.id, job.spec.name)]
         if len(found) == 1:
             return found[0]
-        listed = ", ".join(f"{job.spec.name} ({job.spec.id})" for job in found or running)
+        listed = ", ".join(f"{job.spec.name} ({job.id})" for job in found or running)
         if found:
             raise ConfigError(f"{len(found)} running jobs are named {name!r}; give an id: {listed}")
         raise ConfigError(f"no running job is named {name!r}; there are: {listed or 'none'}")
@@ -156,7 +178,9 @@ class Commands:
         if job.unusable:
             raise ConfigError(job.unusable)
         config = with_changes(job.config, **settings)
-        if config.mode != "observe" and (gpus := _gpus_of(job)):
+        gpus = _gpus_of(job)
+        if config.mode != "observe" and gpus:
+            # It raises if these GPUs cannot meet the new settings.
             Bounds(config, gpus)
         # A job that was refused control may try again, under a new name.
         verdict = job.attempt.verdict if job.attempt else None
@@ -167,7 +191,7 @@ class Commands:
             asks_afresh="mode" in settings and config.mode != "observe" and is_off,
         )
         self._arbiter.change_job(job, changes, f"the command `{verb}`", self._now_s)
-        return {"job": job.spec.id}
+        return {"job": job.id}
 
     def _check_replaces(self, config: ClusterConfig) -> None:
         """Some configs would end every budget that is up, which is for `down` to do."""
@@ -197,17 +221,15 @@ class Commands:
             return
         floors_w = {
             name: device.hold.floor_w if device.hold else device.range_w[0]
-            for site in arbiter.sites.values()
-            for name, device in site.devices.items()
+            for node in arbiter.nodes.values()
+            for name, device in node.devices.items()
             if device.range_w
         }
         before_w = {level.key: level.limit_w for level in tree.levels}
         for level in levels_of(config, tree.members):
             least_w = sum(floors_w.get(name, 0.0) for name in level.devices)
-            if (
-                level.limit_w not in (None, before_w.get(level.key))
-                and (level.limit_w or 0) < least_w
-            ):
+            is_new = level.limit_w != before_w.get(level.key)
+            if is_new and level.limit_w is not None and level.limit_w < least_w:
                 overhead = (
                     f", with {level.overhead_w:g} W more at the wall" if level.overhead_w else ""
                 )
@@ -222,8 +244,8 @@ class Commands:
         if tree is None:
             return []
         found_w = {name: w for member in tree.members.values() for name, w in member.most_w.items()}
-        for site in self._arbiter.sites.values():
-            for name, device in site.devices.items():
+        for node in self._arbiter.nodes.values():
+            for name, device in node.devices.items():
                 kept = device.hold.found_w if device.hold and not device.hold.lost else device.cap_w
                 found_w[name] = kept or found_w.get(name, 0.0)
         over_w = {
@@ -240,7 +262,7 @@ def _gpus_of(job: Job) -> list[Gpu]:
     if job.steering or not job.attempt:
         return list(job.steering.gpus) if job.steering else []
     return [
-        Gpu(id=str(rank), node=job.attempt.ranks[rank].site.key, min_w=low, max_w=high, cap_w=high)
+        Gpu(id=str(rank), node=job.attempt.ranks[rank].node.key, min_w=low, max_w=high, cap_w=high)
         for rank, device in job.attempt.devices.items()
         if device.range_w
         for low, high in [device.range_w]

@@ -2,7 +2,12 @@
 
 from raypower.coordinator.arbiter import Arbiter
 from raypower.coordinator.budget_view import cluster_budgets, job_budgets
+from raypower.coordinator.tenants.training import status
+from raypower.coordinator.tenants.training.job import Job
 from raypower.gauges import Gauges
+
+# With more budgets than this, a node has a series only while it falls short.
+_MOST_SERIES = 256
 
 
 class ClusterGauges:
@@ -26,25 +31,34 @@ class ClusterGauges:
 
     def show(self, arbiter: Arbiter, now_s: float) -> None:
         tree = arbiter.administration
-        simulated = str(bool(tree and tree.config.devices == "simulated")).lower()
+        simulated = _label(tree is not None and tree.is_simulated)
         budgets = [(b, b["name"] or "all", simulated) for b in cluster_budgets(arbiter)]
         for job in arbiter.jobs():
-            tags = (job.spec.name, str(job.config.devices == "simulated").lower())
-            summary = job.attempt.window.summary() if job.attempt else None
+            tags = (job.spec.name, _label(job.config.devices == "simulated"))
             if job.outcome(now_s):
                 self._jobs.set(tags, 0, None, None, -1, 0)
-                continue
-            budgets += [(budget, *tags) for budget in job_budgets(job)[:1]]
-            if summary is None:
-                self._jobs.set(tags, 1, None, None, -1, len(job.warnings(now_s)))
-                continue
-            stragglers = (job.diagnosis() or {}).get("stragglers")
-            last = stragglers[0]["rank"] if stragglers else -1
-            lead_s = float(summary.lead_s.max()) if summary.has_marks else None
-            self._jobs.set(tags, 1, summary.step_s, lead_s, last, len(job.warnings(now_s)))
+            else:
+                self._show_running(job, tags)
+                budgets += [(budget, *tags) for budget in job_budgets(job)[:1]]
         for budget, name, simulated in budgets:
-            # A large cluster has too many nodes for a series each, but none that falls short.
             is_pending = budget["status"] == "pending"
-            if budget["level"] != "node" or is_pending or len(budgets) < 256:
-                values = (budget[key] for key in ("limit_w", "caps_w", "power_w", "shortfall_w"))
-                self._budgets.set((budget["level"], name, simulated), *values, is_pending)
+            if budget["level"] != "node" or is_pending or len(budgets) < _MOST_SERIES:
+                watts = (budget["limit_w"], budget["caps_w"], budget["power_w"])
+                labels = (budget["level"], name, simulated)
+                self._budgets.set(labels, *watts, budget["shortfall_w"], is_pending)
+
+    def _show_running(self, job: Job, tags: tuple[str, str]) -> None:
+        warnings = len(status.warnings(job))
+        summary = job.attempt.window.summary() if job.attempt else None
+        if summary is None:
+            self._jobs.set(tags, 1, None, None, -1, warnings)
+            return
+        diagnosis = status.diagnosis(job)
+        stragglers = diagnosis["stragglers"] if diagnosis else []
+        straggler = stragglers[0]["rank"] if stragglers else -1
+        lead_s = float(summary.lead_s.max()) if summary.has_marks else None
+        self._jobs.set(tags, 1, summary.step_s, lead_s, straggler, warnings)
+
+
+def _label(is_true: bool) -> str:
+    return "true" if is_true else "false"

@@ -6,6 +6,8 @@ from typing import Any
 
 from raypower.config import ClusterConfig, ConfigError, LevelConfig, given
 from raypower.coordinator.store import Member
+from raypower.protocol.ids import LevelName
+from raypower.protocol.state import LevelKind
 
 _SHORTEST_ID = 6
 
@@ -14,7 +16,7 @@ _SHORTEST_ID = 6
 class Level:
     """`limit_w` is in GPU watts. `overhead_w` is what its nodes draw besides, if that is stated."""
 
-    kind: str
+    kind: LevelKind
     name: str | None
     nodes: list[str]
     devices: list[str]
@@ -23,11 +25,13 @@ class Level:
 
     @property
     def key(self) -> str:
-        return f"{self.kind}:{self.name}" if self.name else self.kind
+        return str(LevelName(self.kind, self.name or ""))
 
 
 def levels_of(config: ClusterConfig, members: Mapping[str, Member]) -> list[Level]:
-    def level(kind: str, name: str | None, level_config: LevelConfig, nodes: list[str]) -> Level:
+    def level(
+        kind: LevelKind, name: str | None, level_config: LevelConfig, nodes: list[str]
+    ) -> Level:
         # Ray nodes that share a host's GPUs share its overhead too.
         hosts = len({frozenset(members[node].most_w) for node in nodes})
         overhead_w = config.node_overhead_w and config.node_overhead_w * hosts
@@ -75,7 +79,7 @@ def with_limit(
     config: ClusterConfig, members: Mapping[str, Member], level: str, limit: dict[str, Any]
 ) -> ClusterConfig:
     """`level` is `cluster`, `group:NAME` or `node:NAME`; `limit` has `budget_w` or `wall_w`."""
-    kind, _, name = level.partition(":")
+    kind, name = LevelName.parse(level)
     settings = given(config)
     if level == "cluster":
         settings = {k: v for k, v in settings.items() if k not in LevelConfig.model_fields} | limit

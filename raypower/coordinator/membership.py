@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterable, Mapping
 
 from raypower.budget.ledger import Ledger
 from raypower.coordinator import gpu_names
-from raypower.coordinator.nodes import Site
+from raypower.coordinator.nodes import NodeState
 from raypower.coordinator.store import Member
 from raypower.devices.interface import is_simulated
-from raypower.protocol.ids import SIMULATED, loan_id
+from raypower.protocol.ids import NodeKey, loan_id
 
 # For each live Ray node: its labels, and whether it has GPUs.
 Census = Mapping[str, tuple[Mapping[str, str], bool]]
@@ -16,22 +16,22 @@ Census = Mapping[str, tuple[Mapping[str, str], bool]]
 _DEPARTED_KEPT = 4096
 
 
-def is_in_ray(node: str, census: Census) -> bool:
-    return node.removesuffix(SIMULATED) in census
+def is_in_ray(key: str, census: Census) -> bool:
+    return NodeKey.parse(key).node_id in census
 
 
-def as_member(site: Site, before: Member | None, census: Census, group_label: str) -> Member:
+def as_member(node: NodeState, before: Member | None, census: Census, group_label: str) -> Member:
     """A GPU that a node has once listed goes on counting, whether or not it still answers."""
-    labels, has_gpus = census[site.key.removesuffix(SIMULATED)]
-    listed_w = site.inventory_w or {}
+    labels, has_gpus = census[node.node_id]
+    listed_w = node.inventory_w or {}
     read_w = {name: most_w for name, most_w in listed_w.items() if most_w}
     read = set(map(gpu_names.bare, read_w))
     known_w = before.most_w if before else {}
     most_w = {name: w for name, w in known_w.items() if gpu_names.bare(name) not in read} | read_w
     expected = max(len(listed_w), int(has_gpus), len(known_w) + (before.unread if before else 0))
     return Member(
-        host=site.host,
-        group=labels.get(group_label) or site.group,
+        host=node.host,
+        group=labels.get(group_label) or node.group,
         most_w=most_w,
         unread=max(0, expected - len(most_w)),
     )
@@ -40,7 +40,7 @@ def as_member(site: Site, before: Member | None, census: Census, group_label: st
 def successions(
     gpus: Mapping[str, set[str]],
     missed_s: Mapping[str, float],
-    sites: Mapping[str, Site],
+    nodes: Mapping[str, NodeState],
     members: Mapping[str, Member],
 ) -> dict[str, set[str]]:
     """For each node that has left Ray, those of its `gpus` that a live node has reported since.
@@ -48,23 +48,23 @@ def successions(
     A member's GPU passes only to another member, so that it never drops out of a budget.
     """
     reporters = {
-        name: site for site in sites.values() if site.key not in missed_s for name in site.gpu_ids()
+        name: node for node in nodes.values() if node.key not in missed_s for name in node.gpu_ids()
     }
 
-    def has_passed(node: str, name: str) -> bool:
+    def has_passed(key: str, name: str) -> bool:
         heir = reporters.get(name)
-        if heir is None or heir.heard_s < missed_s[node]:
+        if heir is None or heir.heard_s < missed_s[key]:
             return False
-        return node not in members or (heir.key in members and name in members[heir.key].most_w)
+        return key not in members or (heir.key in members and name in members[heir.key].most_w)
 
-    passed = {node: {name for name in gpus[node] if has_passed(node, name)} for node in missed_s}
-    return {node: names for node, names in passed.items() if names}
+    passed = {key: {name for name in gpus[key] if has_passed(key, name)} for key in missed_s}
+    return {key: names for key, names in passed.items() if names}
 
 
-def gpus_of(node: str, ledger: Ledger, members: Mapping[str, Member]) -> set[str]:
+def gpus_of(key: str, ledger: Ledger, members: Mapping[str, Member]) -> set[str]:
     """All that it ever reported. Its last report names only those that were then in use."""
-    reported = ledger.devices_of(node) - {loan_id(node)}
-    return reported.union(members[node].most_w if node in members else ())
+    reported = ledger.devices_of(key) - {loan_id(key)}
+    return reported.union(members[key].most_w if key in members else ())
 
 
 def still_departed(

@@ -1,10 +1,13 @@
 """A node, as the coordinator last heard it."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from raypower.budget.ledger import Standing
-from raypower.protocol.ids import ANOTHER_CLIENT, CLUSTER, loan_id
+from raypower.protocol.grants import HEARTBEAT_S
+from raypower.protocol.ids import ANOTHER_CLIENT, CLUSTER, NodeKey, loan_id
 from raypower.protocol.keeper import DeviceReport, Report
 from raypower.protocol.messages import Heartbeat
 
@@ -19,12 +22,15 @@ _REFUSALS_KEPT = 256
 
 
 @dataclass
-class Site:
+class NodeState:
+    # A `NodeKey`, as text.
     key: str
     host: str = ""
     # What its GPUs' names are qualified with. It stays when an agent of another release takes over.
     boot: str = ""
+    # Of its last heartbeat.
     number: int = -1
+    # When its keeper last reported.
     heard_s: float = -math.inf
     devices: dict[str, DeviceReport] = field(default_factory=dict)
     budget_id: str | None = None
@@ -39,21 +45,31 @@ class Site:
     cpu_use: float | None = None
     # The highest cap of each of its GPUs when it last listed them all, or None if that was unread.
     inventory_w: dict[str, float | None] | None = None
+    # Whether the last reply asked it to list its GPUs.
     was_asked: bool = False
     _claim_failing_s: dict[tuple[str, str], float] = field(default_factory=dict)
     _keeper_failing_s: float = math.inf
 
-    def hear(self, heartbeat: Heartbeat, now_s: float) -> None:
+    @cached_property
+    def node_id(self) -> str:
+        return NodeKey.parse(self.key).node_id
+
+    @cached_property
+    def is_simulated(self) -> bool:
+        return NodeKey.parse(self.key).is_simulated
+
+    def on_heartbeat(self, heartbeat: Heartbeat, now_s: float) -> None:
         self.host, self.number, self.cpu_use = heartbeat.host, heartbeat.number, heartbeat.cpu_use
         if heartbeat.keeper_error:
             self.warnings = [heartbeat.keeper_error]
             self._keeper_failing_s = min(self._keeper_failing_s, now_s)
             if now_s - self._keeper_failing_s >= RETRY_S:
                 self.keeper_failure = heartbeat.keeper_error
-        elif report := heartbeat.report:
+        elif heartbeat.report:
+            report = heartbeat.report
             self._keeper_failing_s = math.inf
             self.keeper_failure = None
-            self._hear_report(report, now_s)
+            self._take_report(report, now_s)
             listed = report.listed
             # The first release's keepers do not say which devices they were asked to list.
             if listed is None and heartbeat.is_inventory is not False and self.was_asked:
@@ -69,6 +85,15 @@ class Site:
         """Whether its keeper holds the device, and cannot read its cap."""
         device = self.device(name)
         return device.hold is not None and device.cap_w is None
+
+    def is_beating(self, now_s: float) -> bool:
+        return now_s - self.heard_s <= HEARTBEAT_S
+
+    def owners(self) -> set[str]:
+        return {device.hold.owner for device in self.devices.values() if device.hold}
+
+    def forget_devices(self, names: Collection[str]) -> None:
+        self.devices = {name: d for name, d in self.devices.items() if name not in names}
 
     def forget_refusals(self) -> None:
         self.refused = {seat: why for seat, why in self.refused.items() if seat[0] != CLUSTER}
@@ -116,7 +141,7 @@ class Site:
             if device.range_w or device.hold
         }
 
-    def _hear_report(self, report: Report, now_s: float) -> None:
+    def _take_report(self, report: Report, now_s: float) -> None:
         self.heard_s = now_s
         self.budget_id = report.budget_id
         self.group = report.group

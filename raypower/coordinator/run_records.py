@@ -4,10 +4,10 @@ from raypower.coordinator import view
 from raypower.coordinator.arbiter import Arbiter
 from raypower.coordinator.budget_view import cluster_budgets, job_budgets
 from raypower.coordinator.gpu_names import bare
+from raypower.coordinator.tenants.training import status
 from raypower.coordinator.tenants.training.job import Job
-from raypower.protocol.ids import SIMULATED
 from raypower.protocol.messages import Announcement, RecordUpdate
-from raypower.report.fields import Fields
+from raypower.protocol.state import BudgetState
 
 
 def announce(arbiter: Arbiter, announcement: Announcement, now_s: float) -> RecordUpdate:
@@ -19,11 +19,11 @@ def announce(arbiter: Arbiter, announcement: Announcement, now_s: float) -> Reco
     if announcement.outcome and not job.driver.outcome:
         job.record_sensors(now_s)
         note(job, cluster_budgets(arbiter), now_s)
-    job.hear_driver(announcement, now_s)
+    job.on_announcement(announcement, now_s)
     epoch, received = announcement.received
     lines, last = job.recorder.take(received if epoch == arbiter.epoch else 0)
     return RecordUpdate(
-        warnings=job.warnings(now_s), lines=lines, last=(arbiter.epoch, last), changes=job.changes
+        warnings=status.warnings(job), lines=lines, last=(arbiter.epoch, last), changes=job.changes
     )
 
 
@@ -34,13 +34,13 @@ def update(arbiter: Arbiter, now_s: float) -> None:
         note(job, levels, now_s)
 
 
-def note(job: Job, levels: list[Fields], now_s: float) -> None:
+def note(job: Job, levels: list[BudgetState], now_s: float) -> None:
     attempt = job.attempt
     if attempt is None or not attempt.has_all_ranks:
         return
     ranks = [attempt.ranks[index] for index in range(attempt.world_size)]
-    gpus = [(n and bare(n), site.key.removesuffix(SIMULATED), site.host) for site, n in ranks]
-    wide = [budget for budget in levels + job_budgets(job) if budget["level"] != "node"]
+    gpus = [(name and bare(name), node.node_id, node.host) for node, name in ranks]
+    wide = [dict(budget) for budget in levels + job_budgets(job) if budget["level"] != "node"]
     counted = all(device.telemetry.energy_j for device in attempt.devices.values())
-    findings = view.describe_findings(job, now_s) | {"mode": job.config.mode, "counters": counted}
+    findings = {**view.describe_findings(job), "mode": job.config.mode, "counters": counted}
     job.recorder.note_findings(gpus, attempt.window.summary(), wide, findings, now_s)

@@ -9,27 +9,25 @@ from raypower.coordinator.arbiter import Arbiter
 from raypower.coordinator.budget_view import cluster_budgets, job_budgets
 from raypower.coordinator.gpu_names import bare
 from raypower.coordinator.levels import strays
+from raypower.coordinator.tenants.training import status
 from raypower.coordinator.tenants.training.attempt import Attempt
 from raypower.coordinator.tenants.training.job import Job
-from raypower.protocol.ids import SIMULATED
-from raypower.report.fields import Fields
+from raypower.protocol.ids import node_label
+from raypower.protocol.state import SCHEMA, Findings, GpuState, JobState, State
 
-SCHEMA = 1
-_TIMES = ("lead_s", "host_s", "forward_s", "backward_s", "wait_s")
-
-
-def no_coordinator() -> Fields:
-    return {"schema": SCHEMA, "coordinator": None, "budgets": [], "jobs": []}
+_MOST_WARNINGS = 20
+# A GPU's lead, its host's lag, and its three phases.
+_TIMES = 5
 
 
-def describe(arbiter: Arbiter, now_s: float) -> Fields:
+def describe(arbiter: Arbiter, now_s: float) -> State:
     tree = arbiter.administration
     return {
         "schema": SCHEMA,
         "coordinator": {
             "version": raypower.__version__,
             "lasting": tree is not None,
-            "simulated": tree is not None and tree.config.devices == "simulated",
+            "simulated": tree is not None and tree.is_simulated,
             "warnings": _warnings(arbiter, now_s),
         },
         "budgets": cluster_budgets(arbiter),
@@ -37,19 +35,20 @@ def describe(arbiter: Arbiter, now_s: float) -> Fields:
     }
 
 
-def describe_job(job: Job, now_s: float) -> Fields:
-    config, attempt = job.config, job.attempt
+def describe_job(job: Job, now_s: float) -> JobState:
+    attempt = job.attempt
     summary = attempt.window.summary() if attempt else None
-    findings = describe_findings(job, now_s)
-    stragglers = findings["diagnosis"] and findings["diagnosis"]["stragglers"]
+    findings = describe_findings(job)
+    stragglers = findings["diagnosis"]["stragglers"] if findings["diagnosis"] else []
     return {
-        "id": job.spec.id,
+        "id": job.id,
         "name": job.spec.name,
-        "mode": config.mode,
-        "policy": config.policy,
-        "priority": config.priority,
-        "simulated": config.devices == "simulated",
-        "phase": job.phase(now_s),
+        "mode": job.config.mode,
+        "policy": job.config.policy,
+        "priority": job.config.priority,
+        "simulated": job.config.devices == "simulated",
+        "phase": status.phase(job, now_s),
+        "waiting": status.waiting(job, now_s),
         "started_s": job.spec.started_s,
         "restarts": job.restarts,
         "step": attempt.step if attempt else None,
@@ -64,61 +63,74 @@ def describe_job(job: Job, now_s: float) -> Fields:
     }
 
 
-def describe_findings(job: Job, now_s: float) -> Fields:
+def describe_findings(job: Job) -> Findings:
     control = job.attempt.control if job.attempt else None
     return {
         "control": control.kind.value if control else None,
         "control_reason": control.reason if control else None,
-        "warnings": job.warnings(now_s),
-        "diagnosis": job.diagnosis(),
-        "proof": job.steering.controller.proof if job.steering else job.proof,
+        "warnings": status.warnings(job),
+        "diagnosis": status.diagnosis(job),
+        "proof": job.proof,
     }
 
 
-def describe_gpus(attempt: Attempt) -> list[Fields]:
-    times_s: Any = np.full((attempt.world_size, len(_TIMES)), np.nan)
-    summary, phases_s = attempt.window.summary(), attempt.phases_s()
-    if summary and phases_s is not None and not attempt.problem:
-        times_s[:] = np.column_stack([summary.lead_s, summary.start_s, phases_s])
-    times_s = np.where(np.isnan(times_s), np.array(None), times_s).tolist()
-    gpus = []
-    for index, (site, name) in sorted(attempt.ranks.items()):
-        device = attempt.devices.get(index) or site.device(name)
+def describe_gpus(attempt: Attempt) -> list[GpuState]:
+    times_s = _times_s(attempt)
+    gpus: list[GpuState] = []
+    for rank, (node, name) in sorted(attempt.ranks.items()):
+        device = attempt.devices.get(rank) or node.device(name)
         sensors = device.telemetry
-        gpu = {
-            "rank": index,
-            "id": name and bare(name),
-            "node": site.key.removesuffix(SIMULATED),
-            "host": site.host,
-            "cap_w": device.cap_w,
-            "found_w": attempt.found_w.get(index),
-            "enforced_w": sensors.enforced_w,
-            "power_w": sensors.power_w,
-            "clock_mhz": sensors.clock_mhz,
-            "temp_c": sensors.temp_c,
-            "throttle": None if sensors.throttle is None else list(sensors.throttle),
-        }
-        gpu.update(zip(_TIMES, times_s[index], strict=True))
-        gpus.append(gpu)
+        lead_s, host_s, forward_s, backward_s, wait_s = times_s[rank]
+        gpus.append(
+            {
+                "rank": rank,
+                "id": name and bare(name),
+                "node": node.node_id,
+                "host": node.host,
+                "cap_w": device.cap_w,
+                "found_w": attempt.found_w.get(rank),
+                "enforced_w": sensors.enforced_w,
+                "power_w": sensors.power_w,
+                "clock_mhz": sensors.clock_mhz,
+                "temp_c": sensors.temp_c,
+                "throttle": None if sensors.throttle is None else list(sensors.throttle),
+                "lead_s": lead_s,
+                "host_s": host_s,
+                "forward_s": forward_s,
+                "backward_s": backward_s,
+                "wait_s": wait_s,
+            }
+        )
     return gpus
 
 
+def _times_s(attempt: Attempt) -> list[list[float | None]]:
+    """A row for each rank, with None for what is unknown."""
+    times_s: Any = np.full((attempt.world_size, _TIMES), np.nan)
+    summary = attempt.window.summary()
+    phases_s = attempt.phases_s()
+    if summary and phases_s is not None and not attempt.problem:
+        times_s[:] = np.column_stack([summary.lead_s, summary.start_s, phases_s])
+    return list(np.where(np.isnan(times_s), np.array(None), times_s).tolist())
+
+
 def _warnings(arbiter: Arbiter, now_s: float) -> list[str]:
-    warnings = [arbiter.trouble] if arbiter.trouble else []
+    warnings = [arbiter.disk.trouble] if arbiter.disk.trouble else []
     tree = arbiter.administration
-    if tree and not arbiter.awaited() and (names := strays(tree.config, tree.members)):
+    names = strays(tree.config, tree.members) if tree and not arbiter.awaited() else []
+    if names:
         warnings.append(f"no node or group has these names of the config: {', '.join(names)}")
-    for node in arbiter.unwatched(now_s):
-        host = arbiter.watched[node].host
+    for key in arbiter.unwatched(now_s):
         warnings.append(
-            f"node {node[:8]} ({host}) does not answer, and may still have a job's caps; "
-            "if that lasts after the job has ended, run `raypower restore` there"
+            f"{node_label(key, arbiter.disk.watched[key].host)} does not answer, and may still "
+            "have a job's caps; if that lasts after the job has ended, run `raypower restore` there"
         )
-    for site in arbiter.sites.values():
-        if site.budget_id and not arbiter.administration:
+    for node in arbiter.nodes.values():
+        label = node_label(node.key, node.host)
+        if node.budget_id and tree is None:
             warnings.append(
-                f"node {site.key[:8]} ({site.host}) keeps caps for budgets that are no longer up; "
+                f"{label} keeps caps for budgets that are no longer up; "
                 "run `raypower up CONFIG`, or `raypower down --force`"
             )
-        warnings += [f"node {site.key[:8]} ({site.host}): {text}" for text in site.warnings]
-    return warnings[:20]
+        warnings += [f"{label}: {text}" for text in node.warnings]
+    return warnings[:_MOST_WARNINGS]

@@ -15,7 +15,7 @@ from raypower.keeper.process import Peer, is_inhabited
 from raypower.keeper.rules import Rules
 from raypower.keeper.sensors import Sensors
 from raypower.protocol.grants import Seat
-from raypower.protocol.ids import CLUSTER
+from raypower.protocol.ids import CLUSTER, Owner
 from raypower.protocol.keeper import Claim
 from raypower.protocol.process import Process
 
@@ -131,7 +131,8 @@ class Claims:
     def _check_allowed(self, claim: Claim, worker: Process | None) -> None:
         owner, name = claim.seat
         budget_id = self._holds.journal.session(self._session).budget_id
-        if owner.partition("/")[0] in self._holds.journal.barred:
+        job = Owner.parse(owner)
+        if job and job.job_id in self._holds.journal.barred:
             raise Refusal("`raypower restore` has put this node back, and keeps it so")
         if (owner == CLUSTER) != (claim.worker is None) or not (claim.worker or budget_id):
             raise Refusal(f"{name} can be held only for a worker or an administrator's budget")
@@ -149,13 +150,13 @@ class Claims:
             raise DeviceError(f"{name} is not yet restored from its last job")
         if entry.owner != CLUSTER:
             raise DeviceError(f"{name} is shared with another job, for which it is held")
-        uid, namespace, _ = entry.session.split("/", 2)
+        namespace = Peer.namespace_of(entry.session)
         is_heir = (
             budget_id == self._holds.journal.session(entry.session).budget_id
             or namespace == self._peer.namespace
             or not self._is_inhabited(namespace)
         )
-        if not (budget_id and uid == str(self._peer.uid) and is_heir):
+        if not (budget_id and self._peer.is_user_of(entry.session) and is_heir):
             # A node that has only just joined is about to be told of the budgets.
             raise (Refusal if budget_id else DeviceError)(
                 f"{name} is held under an administrator's budget; run `raypower up CONFIG` "

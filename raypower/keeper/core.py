@@ -20,7 +20,7 @@ from raypower.keeper.process import Peer, is_alive
 from raypower.keeper.rules import Rules
 from raypower.keeper.sensors import Sensed, Sensors
 from raypower.protocol.grants import Grant, Seat
-from raypower.protocol.ids import ANOTHER_CLIENT, CLUSTER, loan_id
+from raypower.protocol.ids import ANOTHER_CLIENT, CLUSTER, Owner, loan_id
 from raypower.protocol.keeper import DeviceReport, Hold, Report, Request
 from raypower.protocol.process import Process
 
@@ -76,7 +76,7 @@ class Keeper:
     def handle(self, request: Request, peer: Peer) -> Report:
         if request.restore:
             return self._restore(peer, request.force)
-        session, warnings = f"{peer.uid}/{peer.namespace}/{request.node}", list(self._warnings)
+        session, warnings = peer.session(request.node), list(self._warnings)
         if request.grant:
             try:
                 self._accept(request.grant, session, loan_id(request.node))
@@ -203,7 +203,7 @@ class Keeper:
         freed = {
             key: replace(state, budget_id=None)
             for key, state in journal.sessions.items()
-            if state.budget_id in budget_ids and key.startswith(f"{peer.uid}/")
+            if state.budget_id in budget_ids and peer.is_user_of(key)
         }
         if freed:
             idle = [n for n, e in journal.entries.items() if e.session in freed and not e.worker]
@@ -214,7 +214,7 @@ class Keeper:
         journal = self._holds.journal
         entries = {name: e for name, e in journal.entries.items() if _may_restore(peer, e)}
         own = {e.session for e in entries.values()} | {
-            key for key in journal.sessions if _is_peers(peer, key) or peer.is_administrator
+            key for key in journal.sessions if peer.is_client_of(key) or peer.is_administrator
         }
         budget_ids = {budget_id for key in own if (budget_id := self._session(key).budget_id)}
         if budget_ids and not force:
@@ -224,7 +224,8 @@ class Keeper:
                 error=f"this node is under an administrator's budget. Restoring raises its caps by "
                 f"{rise_w:.0f} W, and can exceed the budget by that much; add --force to do it"
             )
-        jobs = {entry.owner.partition("/")[0] for entry in entries.values()} - {CLUSTER}
+        owners = (Owner.parse(entry.owner) for entry in entries.values())
+        jobs = {owner.job_id for owner in filter(None, owners)}
         if entries or budget_ids:
             self._end(
                 entries,
@@ -305,10 +306,6 @@ def _is_seat(entry: Entry | None, session: str, owner: str) -> bool:
     return entry is not None and entry.is_for(session, owner)
 
 
-def _is_peers(peer: Peer, session: str) -> bool:
-    return session.startswith(f"{peer.uid}/{peer.namespace}/")
-
-
 def _may_restore(peer: Peer, entry: Entry) -> bool:
-    inherited = entry.owner == CLUSTER and entry.session.startswith(f"{peer.uid}/")
-    return peer.is_administrator or inherited or _is_peers(peer, entry.session)
+    inherited = entry.owner == CLUSTER and peer.is_user_of(entry.session)
+    return peer.is_administrator or inherited or peer.is_client_of(entry.session)

@@ -55,6 +55,20 @@ class Peer:
     groups: tuple[int, ...] = ()
     namespace: str = ""
 
+    def session(self, node: str) -> str:
+        """The key under which the journal has what this client does for one Ray node."""
+        return f"{self.uid}/{self.namespace}/{node}"
+
+    def is_client_of(self, session: str) -> bool:
+        return session.startswith(self.session(""))
+
+    def is_user_of(self, session: str) -> bool:
+        return session.startswith(f"{self.uid}/")
+
+    @staticmethod
+    def namespace_of(session: str) -> str:
+        return session.split("/")[1]
+
     @classmethod
     def myself(cls) -> "Peer":
         return cls(os.geteuid(), (), _namespace("self"))

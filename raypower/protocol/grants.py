@@ -23,7 +23,8 @@ class GrantId(NamedTuple):
 class Grant(NamedTuple):
     """The caps that one node is to write. A device that it does not name stays where it is.
 
-    `budget_id` names the administrator's set of budgets, if any. Under them, a cap outlasts its job.
+    `budget_id` names the administrator's set of budgets, if any.
+    Under them, a cap outlasts its job.
     """
 
     id: GrantId

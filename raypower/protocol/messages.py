@@ -5,7 +5,7 @@ work together for as long as they share `PROTOCOL`. A field that was renamed tra
 first name.
 """
 
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct, field
@@ -14,10 +14,10 @@ import raypower
 from raypower.protocol.grants import Grant
 from raypower.protocol.keeper import Report
 from raypower.protocol.process import Process
+from raypower.protocol.state import Outcome
 
 PROTOCOL = 1
 
-Outcome = Literal["finished", "failed", "stopped"]
 Message = TypeVar("Message")
 
 

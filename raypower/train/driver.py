@@ -10,7 +10,8 @@ import ray
 
 from raypower import actors
 from raypower.coordinator.actor import start_coordinator
-from raypower.protocol.messages import Announcement, JobSpec, Outcome, RecordUpdate, pack, unpack
+from raypower.protocol.messages import Announcement, JobSpec, RecordUpdate, pack, unpack
+from raypower.protocol.state import Outcome
 from raypower.report.record import FORMAT
 from raypower.train.record_keeping import StoredRecord
 

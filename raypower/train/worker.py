@@ -24,7 +24,7 @@ from raypower.probe import manual
 from raypower.probe.identity import gpu_id
 from raypower.probe.probe import Probe
 from raypower.probe.timeline import Timing
-from raypower.protocol.ids import SIMULATED
+from raypower.protocol.ids import NodeKey, attempt_id
 from raypower.protocol.messages import Batch, JobSpec, Receipt, Step, Worker, pack, unpack
 from raypower.train.sender import Sender
 from raypower.train.simulated_pace import SimulatedPace
@@ -73,13 +73,12 @@ def _begin(job: JobSpec, stack: ExitStack) -> None:
 def _join(job: JobSpec, stack: ExitStack) -> str | None:
     """Start to measure, and wait for control if it is wanted. Returns why there is none."""
     config, context = Config(**job.settings), ray.train.get_context()
-    key, device = ray.get_runtime_context().get_node_id(), ray.train.torch.get_device()
+    node_id, device = ray.get_runtime_context().get_node_id(), ray.train.torch.get_device()
     pace = None
     if config.devices == "simulated":
-        gpu = _occupy_simulated_gpu(key, stack)
+        gpu = _occupy_simulated_gpu(node_id, stack)
         device_id: str | None = gpu.id
         pace = SimulatedPace(gpu, gpu.twin())
-        key += SIMULATED
     else:
         device_id = gpu_id(device) if device.type == "cuda" else None
     worker = Worker(
@@ -90,6 +89,7 @@ def _join(job: JobSpec, stack: ExitStack) -> str | None:
         process=current_process(),
         device=device_id,
     )
+    key = str(NodeKey(node_id, is_simulated=config.devices == "simulated"))
     agent = actors.Link(functools.partial(start_agent, key, start_coordinator))
 
     def post(batch: Batch) -> Receipt:
@@ -128,7 +128,7 @@ def _as_step(timing: Timing) -> Step:
 def _attempt_id(job: JobSpec) -> str:
     """The same in all workers of one group, and different in the next, with no collective."""
     group = (ray.get_runtime_context().get_placement_group_id(), os.environ.get("MASTER_PORT"))
-    return f"{job.id}/{hashlib.sha256(repr(group).encode()).hexdigest()[:8]}"
+    return attempt_id(job.id, hashlib.sha256(repr(group).encode()).hexdigest()[:8])
 
 
 def _occupy_simulated_gpu(node_id: str, stack: ExitStack) -> SimulatedGpu:

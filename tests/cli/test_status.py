@@ -3,7 +3,7 @@ import socket
 import pytest
 
 from raypower.cli import main, render_state, tables
-from raypower.coordinator import view
+from raypower.protocol.state import no_coordinator
 from tests.rig import Rig
 
 
@@ -31,7 +31,7 @@ def test_it_shows_budgets_straggler_and_reasons_and_a_name_stays_text():
 
 
 def test_with_no_coordinator_it_says_how_one_starts():
-    assert "starts with the first attached job" in shown(view.no_coordinator())
+    assert "starts with the first attached job" in shown(no_coordinator())
 
 
 @pytest.mark.parametrize("address", ["head", "127.0.0.1:port"])

@@ -146,7 +146,7 @@ def test_a_held_gpu_that_stays_unreadable_counts_at_its_highest_cap(has_job):
     rig.beat(4)
     gpu = rig.hosts[0].gpus["g0"]
     fail(gpu, "cap_w", 1000)
-    rig.nodes[0].summon()
+    rig.nodes[0].wake()
     rig.beat(10)
     assert (cluster(rig)["status"], rig.caps_w()) == ("in-force", [500] * 4)
     rig.beat(30)

@@ -187,7 +187,7 @@ class Events:
             self.checks.forgotten.update(self.world.hosts)
         if succeeded:
             self.checks.after_restore(self.checks.reachable())
-        if self.chance(0.4) and not self.world.arbiter.unsaved_risk:
+        if self.chance(0.4) and not self.world.arbiter.disk.unsaved_risk:
             self.world.restart_coordinator()
         if self.chance(0.5):
             self.world.run(self.random.choice(PAUSES))

@@ -9,7 +9,7 @@ from raypower.budget import ledger
 from raypower.config import Config
 from raypower.coordinator import membership
 from raypower.coordinator.commands import Commands
-from raypower.coordinator.nodes import Site
+from raypower.coordinator.nodes import NodeState
 from tests.system.checks import Broken
 from tests.system.events import survive
 
@@ -49,7 +49,7 @@ def trust_the_caps_from_before_a_restore(patch):
     patch.setattr(
         ledger.Ledger, "change_budget_id", lambda self, new: setattr(self, "budget_id", new)
     )
-    patch.setattr(Site, "leave_budgets", lambda self: setattr(self, "budget_id", None))
+    patch.setattr(NodeState, "leave_budgets", lambda self: setattr(self, "budget_id", None))
 
 
 def leave_an_unread_gpu_uncounted(patch):

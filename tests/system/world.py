@@ -103,7 +103,7 @@ class World:
         run_records.update(self.arbiter, self.now_s)
         for host in self.live:
             if host.key in needed:
-                self.agent_of(host).summon()
+                self.agent_of(host).wake()
 
     def agent_of(self, host):
         if host.agent is None:
@@ -124,12 +124,12 @@ class World:
     def deliver_late(self):
         if self.random.random() < 0.5:
             packed = self.late.pop(self.random.randrange(len(self.late)))
-            self.arbiter.heartbeat(unpack(packed, Heartbeat), self.now_s)
+            self.arbiter.on_heartbeat(unpack(packed, Heartbeat), self.now_s)
 
     def restart_coordinator(self):
         """The calls that waited for the old one end with it."""
         self.late = []
-        if self.arbiter and self.arbiter.trouble:
+        if self.arbiter and self.arbiter.disk.trouble:
             self.checks.forgotten.update(self.hosts)
         self.store = SavedOnDisk(self.folder / "head")
         self.store.is_full = self.is_head_full
@@ -181,7 +181,7 @@ class World:
             self.late.append(packed)
         if fate in ("lost", "late"):
             raise Lost
-        reply = self.arbiter.heartbeat(unpack(packed, Heartbeat), self.now_s)
+        reply = self.arbiter.on_heartbeat(unpack(packed, Heartbeat), self.now_s)
         self.checks.note_heartbeat(host, heartbeat)
         if fate == "unanswered":
             raise Lost

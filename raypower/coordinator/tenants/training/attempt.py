@@ -8,7 +8,7 @@ import numpy as np
 
 from raypower.arrays import Floats
 from raypower.control import Gpu, Sample
-from raypower.coordinator.nodes import Site
+from raypower.coordinator.nodes import NodeState
 from raypower.measure import kinds
 from raypower.measure.energy import EnergyMeter
 from raypower.measure.lateness import MeasuredStep
@@ -16,25 +16,30 @@ from raypower.measure.step_table import StepTable, marks_of
 from raypower.measure.window import StepWindow
 from raypower.protocol.blindness import Blindness
 from raypower.protocol.keeper import DeviceReport
-from raypower.protocol.messages import Assignment, Step, Verdict, WorkerGroup
+from raypower.protocol.messages import Step, Verdict, WorkerGroup
 
+# Workers that no node has told of for this long are taken for dead.
 _LIFELESS_S = 30.0
 # Steps have stopped after this long without one, or after this many steps' time if that is longer.
-_NO_STEPS_S, _NO_STEPS = 120.0, 3
+_NO_STEPS_S = 120.0
+_NO_STEPS = 3
+# A phase's time is the median of this many steps.
 _PHASE_STEPS = 9
 
 
 class Rank(NamedTuple):
-    site: Site
+    node: NodeState
     device_id: str | None
 
 
 class Attempt:
-    """Knows its ranks, joins their steps, and has the verdict on its bid for control."""
+    """Knows its ranks, joins their steps, and has the verdict that its workers are given."""
 
     def __init__(self, group: WorkerGroup, window: StepWindow, now_s: float) -> None:
         self.id, self.world_size, self.window = group.attempt, group.world_size, window
         self.ranks: dict[int, Rank] = {}
+        # The nodes of its ranks, by key.
+        self.nodes: dict[str, NodeState] = {}
         self.devices: dict[int, DeviceReport] = {}
         self.found_w: dict[int, float] = {}
         self.step: int | None = None
@@ -47,7 +52,10 @@ class Attempt:
         self.inherited = False
         self.ended = False
         self.has_steps = False
-        self.began_s = self._heard_s = self._stepped_s = now_s
+        self._heard_s = now_s
+        self._stepped_s = now_s
+        # For each node: the number of its last heartbeat with news, and the ranks in that.
+        self._last_heard: dict[str, tuple[int, list[int]]] = {}
         self._table = StepTable(group.world_size)
         self._phases: deque[list[Step]] = deque(maxlen=_PHASE_STEPS)
         self._awaited = 0
@@ -77,16 +85,27 @@ class Attempt:
     def has_all_ranks(self) -> bool:
         return len(self.ranks) == self.world_size
 
-    def hear(self, site: Site, group: WorkerGroup, now_s: float) -> list[Sample]:
+    @property
+    def is_simulated(self) -> bool:
+        return any(node.is_simulated for node in self.nodes.values())
+
+    def ranks_just_heard(self, node: NodeState) -> list[int]:
+        """The ranks that the node's latest heartbeat told of."""
+        number, ranks = self._last_heard.get(node.key, (None, []))
+        return ranks if number == node.number else []
+
+    def on_workers(self, node: NodeState, group: WorkerGroup, now_s: float) -> list[MeasuredStep]:
         """Take one node's news. Returns the steps that it completes."""
         self._heard_s = now_s
+        self._last_heard[node.key] = (node.number, [member.rank for member in group.members])
         complete = []
         for member in group.members:
             is_new = member.rank not in self.ranks
             if is_new:
-                self.ranks[member.rank] = Rank(site, member.device)
+                self.ranks[member.rank] = Rank(node, member.device)
+                self.nodes[node.key] = node
             if is_new or member.ended or not self.ended:
-                self.devices[member.rank] = site.device(member.device)
+                self.devices[member.rank] = node.device(member.device)
                 self.meter.see(member.rank, self.devices[member.rank].telemetry.power_w, now_s)
             if member.problem and not self.problem:
                 self.problem = f"rank {member.rank}: {member.problem}"
@@ -97,16 +116,7 @@ class Attempt:
             for step in member.steps:
                 if parts := self._table.add(member.rank, step):
                     complete.append(parts)
-        return [sample for parts in complete if (sample := self._sample(parts))]
-
-    def owner(self, turn: int) -> str:
-        return f"{self.id}#{turn}"
-
-    def orders(self, turn: int, wants_control: bool, borrow: bool) -> Assignment:
-        holds = wants_control and not self.ended and (not self.verdict or self.verdict.controlled)
-        return Assignment(
-            owner=self.owner(turn) if holds else None, borrow=borrow, verdict=self.verdict
-        )
+        return list(filter(None, map(self._measure, complete)))
 
     def held_gpus(self, owner: str) -> list[Gpu] | None:
         """None until every rank's device is held for this owner."""
@@ -120,13 +130,13 @@ class Attempt:
             self._awaited = (self._awaited + 1) % self.world_size
         gpus = []
         for index in range(self.world_size):
-            (site, name), hold = self.ranks[index], self.devices[index].hold
+            (node, name), hold = self.ranks[index], self.devices[index].hold
             if not (name and hold and hold.owner == owner):
                 return None
             gpus.append(
                 Gpu(
                     id=name,
-                    node=site.key,
+                    node=node.key,
                     min_w=hold.floor_w,
                     max_w=hold.ceiling_w,
                     cap_w=hold.found_w,
@@ -154,7 +164,7 @@ class Attempt:
         caps_w = [self.devices[index].cap_w for index in range(self.world_size)]
         return self._with_sensors(math.nan, np.empty((self.world_size, 0)), caps_w)
 
-    def _sample(self, parts: list[Step]) -> Sample | None:
+    def _measure(self, parts: list[Step]) -> MeasuredStep | None:
         """None for a step that lacks the marks that the job's others have."""
         self.step = parts[0].number
         self._step_s = float(np.median([part.step_s for part in parts]))
@@ -166,8 +176,9 @@ class Attempt:
             marks_s = marks_s[:, :0]
         self._phases.append(parts)
         sample = self._with_sensors(self._step_s, marks_s, [part.cap_w for part in parts])
-        self.window.add(MeasuredStep(sample))
-        return sample
+        step = MeasuredStep(sample)
+        self.window.add(step)
+        return step
 
     def _allowed_by(self, parts: list[Step], marks_s: Floats) -> kinds.Control:
         if self.world_size == 1:

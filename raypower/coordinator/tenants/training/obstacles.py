@@ -1,0 +1,43 @@
+"""What keeps an attempt from being controlled. Each answer is a sentence for its user."""
+
+from raypower.config import Config
+from raypower.coordinator.nodes import NodeState
+from raypower.coordinator.tenants.training.attempt import Attempt
+from raypower.protocol.ids import Owner
+from raypower.protocol.messages import WorkerGroup
+
+
+def find_obstacle(
+    attempt: Attempt,
+    owner: Owner,
+    config: Config,
+    node: NodeState,
+    group: WorkerGroup,
+    has_budgets: bool,
+) -> str | None:
+    """Judges by one node's heartbeat. `has_budgets`: whether an administrator's budgets are up."""
+    told = group.verdict
+    if told and told.turn == owner.turn and told.problem:
+        return told.problem
+    has_won = attempt.verdict is not None or attempt.inherited
+    # Once under control, a job rides out a keeper's absence with its caps as they are.
+    # A new coordinator and a new agent know only from its steps that a job is under way.
+    if node.keeper_failure and not (has_won or attempt.has_steps):
+        return node.keeper_failure
+    if node.budget_id and not has_budgets:
+        return (
+            f"{node.host} keeps caps for budgets that this coordinator has no record of; "
+            "run `raypower up CONFIG`, or `raypower down --force`"
+        )
+    for member in group.members:
+        if member.device is None:
+            return (
+                f"rank {member.rank} has no GPU; give the trainer GPUs, "
+                'or set devices="simulated" to try raypower without'
+            )
+        refusal = node.refused.get((str(owner), member.device))
+        if refusal:
+            return f"rank {member.rank}: {refusal}"
+    # A budget in force lasts until a worker exits, even if nothing can be measured.
+    is_bounded = any((config.budget_w, config.node_budget_w, config.max_cap_w))
+    return None if is_bounded and has_won else attempt.problem
