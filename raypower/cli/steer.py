@@ -36,7 +36,8 @@ def mode(job: str, new_mode: str, address: str | None, as_json: bool) -> None:
         label = ", on simulated GPUs" if now["simulated"] else ""
         click.echo(f"{plain(now['name'])} ({now['id']}): {now['mode']}, {now['phase']}{label}")
     if new_mode != "observe" and now["phase"] in ("starting", "observing"):
-        raise click.ClickException(plain("; ".join(now["warnings"]) or "it has no control yet"))
+        awaited = now["waiting"]["reason"] if now.get("waiting") else "it has no control yet"
+        raise click.ClickException(plain("; ".join(now["warnings"]) or awaited))
 
 
 @click.command()

@@ -13,7 +13,7 @@ import numpy as np
 from raypower.config import Config, Mode
 from raypower.demo.compare import Job, Log, compare
 from raypower.demo.local_cluster import ClusterError, LocalCluster, local_cluster, tail
-from raypower.sim.gpu import MAX_CAP_W
+from raypower.sim.demo_gpu import PART, DemoGpu
 
 NODES = 2
 GPUS_PER_NODE = 2
@@ -48,7 +48,7 @@ def run_demo(mode: Mode, on_state: Callable[[Job], None]) -> dict[str, Any]:
         "mode": mode,
         "budget_w": config.budget_w,
         **compare(log, history, _BEFORE_STEPS, _AFTER_STEPS),
-        "restored": caps_w == [MAX_CAP_W] * NODES * GPUS_PER_NODE,
+        "restored": caps_w == [PART.max_w] * NODES * GPUS_PER_NODE,
     }
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from raypower.devices.cpu import Cpus
 from raypower.devices.interface import DeviceError
 from raypower.protocol.telemetry import Telemetry
-from raypower.sim.gpu import MAX_CAP_W, MIN_CAP_W, NOMINAL_MHZ, WAITING_W, GpuModel
+from raypower.sim.demo_gpu import PART, DemoGpu
 
 # Like an H100's, the power sensor gives a mean over about a second.
 _SENSOR_LAG_S = 1.0
@@ -38,13 +38,13 @@ class _State:
     energy_j: float = 0.0
 
     @property
-    def model(self) -> GpuModel:
-        return GpuModel(self.inlet_c, self.appetite)
+    def model(self) -> DemoGpu:
+        return DemoGpu(self.inlet_c, self.appetite)
 
     def advance(self, now_s: float) -> None:
         elapsed_s = max(0.0, now_s - self.as_of_s)
         busy_s = min(max(0.0, self.busy_until_s - self.as_of_s), elapsed_s)
-        for draw_w, span_s in ((self.cap_w, busy_s), (WAITING_W, elapsed_s - busy_s)):
+        for draw_w, span_s in ((self.cap_w, busy_s), (PART.waiting_w, elapsed_s - busy_s)):
             self.energy_j += draw_w * span_s
             self.temp_c = self.model.temp_after_c(self.temp_c, draw_w, span_s)
             self.power_w = draw_w + (self.power_w - draw_w) * math.exp(-span_s / _SENSOR_LAG_S)
@@ -66,30 +66,30 @@ class SimulatedGpu:
         """Another handle to the same GPU."""
         return SimulatedGpu(self._path.parent, self.id, self._clock)
 
-    def install(self, model: GpuModel) -> None:
+    def install(self, model: DemoGpu) -> None:
         """Create the GPU, at its highest cap. One that exists is left as it is."""
         with self._locked():
             if not self._path.exists():
                 self._save(
                     _State(
                         **asdict(model),
-                        cap_w=MAX_CAP_W,
+                        cap_w=PART.max_w,
                         temp_c=model.inlet_c,
-                        power_w=WAITING_W,
+                        power_w=PART.waiting_w,
                         as_of_s=self._clock(),
                         busy_until_s=0.0,
                     )
                 )
 
     def range_w(self) -> tuple[float, float]:
-        return MIN_CAP_W, MAX_CAP_W
+        return PART.min_w, PART.max_w
 
     def cap_w(self) -> float:
         return self._now().cap_w
 
     def set_cap_w(self, cap_w: float) -> None:
-        if not MIN_CAP_W <= cap_w <= MAX_CAP_W:
-            raise DeviceError(f"{self.id} takes {MIN_CAP_W:g} to {MAX_CAP_W:g} W, not {cap_w:g}")
+        if not PART.min_w <= cap_w <= PART.max_w:
+            raise DeviceError(f"{self.id} takes {PART.min_w:g} to {PART.max_w:g} W, not {cap_w:g}")
         with self._locked():
             state = self._now()
             state.cap_w = cap_w
@@ -111,7 +111,7 @@ class SimulatedGpu:
         return Telemetry(
             power_w=state.power_w,
             clock_mhz=state.model.clock_mhz(state.cap_w, state.temp_c),
-            nominal_mhz=NOMINAL_MHZ,
+            nominal_mhz=PART.nominal_mhz,
             temp_c=state.temp_c,
             throttle=("power",),
             energy_j=state.energy_j,
@@ -176,7 +176,7 @@ class SimulatedHost:
 
 def installed(folder: Path, node_id: str, node_index: int, slot: int) -> SimulatedGpu:
     gpu = SimulatedGpu(folder, f"sim-{node_id[:6]}-{slot}")
-    gpu.install(GpuModel.at(node_index, slot))
+    gpu.install(DemoGpu.at(node_index, slot))
     return gpu
 
 

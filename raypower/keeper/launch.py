@@ -7,7 +7,6 @@ from pathlib import Path
 
 from raypower.devices.host import Host
 from raypower.devices.registry import Hardware
-from raypower.devices.simulated import SimulatedHost
 from raypower.keeper import folder as folders
 from raypower.keeper.calls import PATIENCE_S, ParallelCalls
 from raypower.keeper.core import Keeper
@@ -27,9 +26,18 @@ def open_keeper(
     folder: Path, rules: Rules | None = None, patience_s: float = PATIENCE_S
 ) -> tuple[Keeper, Host]:
     """The caller must hold the folder's lock."""
-    host: Host = SimulatedHost(folder) if folders.is_simulated(folder) else Hardware()
+    host = _host_of(folder)
     store = JournalFile(folder / folders.JOURNAL, boot_id())
     return Keeper(store, host, rules, new_calls=lambda: ParallelCalls(patience_s)), host
+
+
+def _host_of(folder: Path) -> Host:
+    if not folders.is_simulated(folder):
+        return Hardware()
+    # Their model needs NumPy, which the keeper of real GPUs does without.
+    from raypower.devices.simulated import SimulatedHost
+
+    return SimulatedHost(folder)
 
 
 def leave_running(folder: Path) -> None:

@@ -103,11 +103,12 @@ def node_map(record: Record) -> bytes | None:
     marked = [point for point in points if point.lead_s]
     untuned = list(itertools.takewhile(lambda point: not point.tuned, marked))
     tuned = [point for point in points if point.tuned]
-    panels = {}
+    panels = []
     if marked:
-        panels["Lead before any move, ms"] = _table((untuned or marked)[-1:], "lead_s")[0] * 1e3
+        lead_ms = _table((untuned or marked)[-1:], "lead_s")[0] * 1e3
+        panels.append(("Lead before any move, ms", lead_ms, "Blues"))
     if tuned:
-        panels["Tuned cap, W"] = _table(tuned[-1:], "cap_w")[0]
+        panels.append(("Tuned cap, W", _table(tuned[-1:], "cap_w")[0], "Oranges"))
     if not panels:
         return None
     slots, few = max(map(len, nodes.values())), len(nodes) <= _MOST_LABELS
@@ -116,13 +117,11 @@ def node_map(record: Record) -> bytes | None:
 
     def draw(figure: Figure) -> None:
         shape = (1, len(panels)) if few else (len(panels), 1)
-        for axes, (title, values) in zip(
-            figure.subplots(*shape, squeeze=False).flat, panels.items(), strict=True
-        ):
+        all_axes = figure.subplots(*shape, squeeze=False).flat
+        for axes, (title, values, colours) in zip(all_axes, panels, strict=True):
             grid = np.full((len(nodes), slots), np.nan)
             for row, ranks in enumerate(nodes.values()):
                 grid[row, : len(ranks)] = values[ranks]
-            colours = "Blues" if "Lead" in title else "Oranges"
             figure.colorbar(
                 axes.imshow(
                     grid if few else grid.T, aspect="auto", cmap=colours, interpolation="nearest"

@@ -9,7 +9,8 @@ from raypower.control.values import Gpu
 from raypower.measure.sample import Sample
 from raypower.protocol.telemetry import Throttle
 from raypower.sim import timeline
-from raypower.sim.fleet import Fleet, Running
+from raypower.sim.fleet import Fleet
+from raypower.sim.gpu import Running
 from raypower.sim.scenario import Event, Scenario
 
 _HOST_SHARE, _HOST_JITTER = 0.003, 0.1
@@ -84,7 +85,7 @@ class SimulatedCluster:
         compute_s = self.work_s / running.speed * np.exp(scenario.jitter * noise)
         lay = timeline.ddp if scenario.parallel == "ddp" else timeline.fsdp
         line = lay(np.broadcast_to(start_s, compute_s.shape), compute_s, scenario.step_s)
-        waiting_w = np.minimum(self.fleet.waiting_w, running.draw_w)
+        waiting_w = np.minimum(self.fleet.part.waiting_w, running.draw_w)
         return line, waiting_w + (running.draw_w - waiting_w) * line.busy_s / line.step_s[..., None]
 
     def _befall(self, event: Event, start_s: Floats) -> None:

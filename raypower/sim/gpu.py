@@ -1,58 +1,89 @@
-"""One GPU's physics: clock follows cap and temperature, and temperature follows draw.
+"""The model of a GPU: speed follows cap and temperature, and temperature follows draw.
 
-The constants describe a generic 700 W part. They are plausible, and fitted to no measurement.
+The simulator runs it for a whole `fleet`, and each simulated device runs it for one `demo_gpu`.
 """
 
-import math
 from dataclasses import dataclass
 
-MIN_CAP_W = 200.0
-MAX_CAP_W = 700.0
-NOMINAL_MHZ = 1750.0
-# A GPU that waits in a collective polls, and so draws more than an idle one.
-WAITING_W = 180.0
+import numpy as np
 
-_NOMINAL_DYNAMIC_W = 580.0
-_POWER_PER_CLOCK_EXPONENT = 2.5
-_LEAKAGE_AT_60_C_W = 100.0
-_LEAKAGE_DOUBLES_C = 35.0
-_HEATING_C_PER_W = 0.06
-# Far quicker than a real heat sink, so that a demo settles in seconds.
-_THERMAL_LAG_S = 3.0
+from raypower.arrays import Flags, Floats
+from raypower.sim.parts import Part
 
-_NODE_INLETS_C = (22.0, 35.0, 26.0, 29.0)
-_CHIP_APPETITES = (0.96, 0.98, 1.0, 1.1, 1.02, 0.97, 1.01)
+# The share of its highest cap that a GPU withholds for each °C over its limit, and the most.
+_THROTTLE_PER_C = 0.04
+_DEEPEST_THROTTLE = 0.3
+# However much leaks, this share of the limit is left to compute with.
+_LEAST_USED = 0.1
 
 
-@dataclass(frozen=True)
-class GpuModel:
-    """What makes one GPU differ from the next. No controller is ever shown this.
+@dataclass(frozen=True, eq=False)
+class Running:
+    """How each GPU runs while it computes. Speed is 1 where its part's curve says so.
 
-    `appetite` is the power that its silicon needs for a given clock, over a typical chip's.
+    The flags say what limits it: its cap, its heat, or a limit from outside.
     """
 
-    inlet_c: float
-    appetite: float
+    speed: Floats
+    draw_w: Floats
+    clock_mhz: Floats
+    capped: Flags
+    hot: Flags
+    held: Flags
 
-    @classmethod
-    def at(cls, node: int, slot: int) -> "GpuModel":
-        """The GPU in one slot of the simulated fleet, where nodes differ in cooling."""
-        return cls(
-            inlet_c=_NODE_INLETS_C[node % len(_NODE_INLETS_C)],
-            appetite=_CHIP_APPETITES[(2 * node + slot) % len(_CHIP_APPETITES)],
+
+class GpuModel:
+    """GPUs of one part, which differ in silicon and cooling. No controller is ever shown this.
+
+    `appetite` is the power that a chip needs for a given speed, over a typical chip's.
+    `reach_w` is the most that the workload makes a typical chip use.
+    """
+
+    def __init__(
+        self,
+        part: Part,
+        inlet_c: Floats,
+        heating_c_per_w: Floats,
+        appetite: Floats,
+        reach_w: float = np.inf,
+    ) -> None:
+        self.part = part
+        self.inlet_c = inlet_c
+        self.heating_c_per_w = heating_c_per_w
+        self.appetite = appetite
+        self.reach_w = reach_w
+        self.outside_limit_w = np.full(len(appetite), np.inf)
+
+    def run(self, cap_w: Floats, temp_c: Floats) -> Running:
+        part = self.part
+        allowed = np.maximum(_DEEPEST_THROTTLE, 1 - _THROTTLE_PER_C * (temp_c - part.limit_c))
+        limit_w = np.minimum(np.minimum(cap_w, part.max_w * allowed), self.outside_limit_w)
+        leak_w = part.leak_w(part.max_w, limit_w, temp_c)
+        offered_w = np.maximum(limit_w - leak_w, _LEAST_USED * limit_w) / self.appetite
+        used_w = np.minimum(offered_w, self.reach_w)
+        speed = part.curve.speed_at(used_w)
+        limited = offered_w < self.reach_w
+        return Running(
+            speed=speed,
+            draw_w=part.curve.draw_at_w(used_w) * self.appetite + leak_w,
+            clock_mhz=part.nominal_mhz * speed ** (1 / part.speed_per_clock),
+            capped=limited & (limit_w == cap_w),
+            hot=limited & (limit_w < np.minimum(cap_w, self.outside_limit_w)),
+            held=limited & (limit_w < cap_w) & (limit_w == self.outside_limit_w),
         )
 
-    def clock_mhz(self, cap_w: float, temp_c: float) -> float:
-        """The clock at which it draws its whole cap. Heat leaks watts that the clock then lacks."""
-        leakage_w = _LEAKAGE_AT_60_C_W * math.pow(2, (temp_c - 60) / _LEAKAGE_DOUBLES_C)
-        dynamic_w = max(cap_w - leakage_w, 0.05 * cap_w)
-        load = dynamic_w / (_NOMINAL_DYNAMIC_W * self.appetite)
-        return NOMINAL_MHZ * math.pow(load, 1 / _POWER_PER_CLOCK_EXPONENT)
+    def steady_c(self, draw_w: Floats) -> Floats:
+        return np.asarray(self.inlet_c + self.heating_c_per_w * draw_w)
 
-    def compute_s(self, work_s: float, cap_w: float, temp_c: float) -> float:
-        """How long it takes for work that takes `work_s` at the nominal clock."""
-        return work_s * NOMINAL_MHZ / self.clock_mhz(cap_w, temp_c)
+    def temp_after_c(self, temp_c: Floats, draw_w: Floats, elapsed_s: float) -> Floats:
+        steady_c = self.steady_c(draw_w)
+        remaining = np.exp(-elapsed_s / self.part.thermal_lag_s)
+        return np.asarray(steady_c + (temp_c - steady_c) * remaining)
 
-    def temp_after_c(self, temp_c: float, draw_w: float, elapsed_s: float) -> float:
-        steady_c = self.inlet_c + _HEATING_C_PER_W * draw_w
-        return steady_c + (temp_c - steady_c) * math.exp(-elapsed_s / _THERMAL_LAG_S)
+    def settled(self, cap_w: Floats) -> tuple[Running, Floats]:
+        """How they run, and their temperatures, after long at these caps with little waiting."""
+        temp_c = self.steady_c(0.9 * cap_w)
+        for _ in range(25):
+            running = self.run(cap_w, temp_c)
+            temp_c = temp_c + 0.4 * (self.steady_c(0.96 * running.draw_w) - temp_c)
+        return running, temp_c

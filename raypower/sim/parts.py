@@ -1,5 +1,6 @@
 """Kinds of GPU: how a typical chip's speed and draw answer to its cap."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,11 +9,22 @@ from raypower.arrays import Floats
 
 # A good chip does with its highest cap what a typical one would do with more.
 _SHARES = np.geomspace(0.05, 3, 160)
+# A typical GPU's inlet air, and how much hotter than that it runs at its highest cap.
+TYPICAL_INLET_C = 27.0
+TYPICAL_RISE_C = 42.0
+# The share of the highest cap that leaks for each °C.
+_LEAK_PER_C = 0.0015
+
+
+def _leak_beyond_typical_w(max_w: float, limit_w: Floats, temp_c: Floats) -> Floats:
+    """A curve that was measured already has the leakage of a GPU at its typical temperature."""
+    typical_c = TYPICAL_INLET_C + TYPICAL_RISE_C * limit_w / max_w
+    return _LEAK_PER_C * max_w * (temp_c - typical_c)
 
 
 @dataclass(frozen=True, eq=False)
 class Curve:
-    """A table by cap. Speed is 1 at the part's highest cap, and `draw_w` is while computing."""
+    """A table by cap. `draw_w` is while computing. A preset's speed is 1 at its highest cap."""
 
     cap_w: Floats
     speed: Floats
@@ -70,6 +82,19 @@ class Part:
     nominal_mhz: float
     curve: Curve
     spread: float
+    # From `max_w`, its limit and its temperature: the watts that heat takes from computing.
+    leak_w: Callable[[float, Floats, Floats], Floats] = _leak_beyond_typical_w
+    # Above this temperature it throttles.
+    limit_c: float = 87.0
+    thermal_lag_s: float = 20.0
+    # d ln(speed) / d ln(clock). It is under 1, as memory does not speed up with the clock.
+    speed_per_clock: float = 0.85
+    # A GPU that waits in a collective polls, and so draws this share of `max_w`.
+    waiting_share: float = 0.25
+
+    @property
+    def waiting_w(self) -> float:
+        return self.waiting_share * self.max_w
 
     def with_elasticity(self, elasticity: float) -> "Part":
         """The same part under a workload of this elasticity at the top, which reaches its cap."""

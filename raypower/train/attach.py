@@ -11,7 +11,7 @@ from raypower.config import Config, ConfigError, given, with_changes
 from raypower.control import Gpu
 from raypower.control.bounds import Bounds
 from raypower.protocol.messages import JobSpec
-from raypower.sim.gpu import MAX_CAP_W, MIN_CAP_W
+from raypower.sim.demo_gpu import PART, DemoGpu
 from raypower.train.driver import announced
 from raypower.train.worker import wrap_loop
 
@@ -87,7 +87,7 @@ def _most_workers(trainer: Any) -> int:
 
 def _check_bounds(config: Config, workers: int) -> None:
     """Refuse bounds that cannot be met wherever the workers land: even one to a node."""
-    min_w, max_w = (MIN_CAP_W, MAX_CAP_W) if config.devices == "simulated" else (0, _ANY_CAP_W)
+    min_w, max_w = (PART.min_w, PART.max_w) if config.devices == "simulated" else (0, _ANY_CAP_W)
     gpus = [
         Gpu(id=f"of rank {rank}", node=str(rank), min_w=min_w, max_w=max_w, cap_w=max_w)
         for rank in range(workers)

@@ -5,7 +5,7 @@ import pytest
 
 from raypower import Config
 from raypower.sim.cluster import SimulatedCluster
-from raypower.sim.gpu import GpuModel
+from raypower.sim.demo_gpu import PART, DemoGpu
 from raypower.sim.oracle import best_caps_w
 from raypower.sim.parts import PARTS
 from raypower.sim.peers import Geopm, PerNode, Zeus
@@ -17,7 +17,7 @@ TWO_NODES = Scenario(gpus=16, parallel="fsdp")
 
 
 def test_a_demo_gpus_clock_follows_cap_and_heat_and_its_heat_lags():
-    model = GpuModel.at(0, 0)
+    model = DemoGpu.at(0, 0)
     assert model.clock_mhz(500, 60) < model.clock_mhz(700, 60) > model.clock_mhz(700, 80)
     assert 30 < model.temp_after_c(30, 700, 1) < model.temp_after_c(30, 700, 100)
 

@@ -73,4 +73,4 @@ def _is_real(model: JobModel, planner: Planner, planned_w: Floats) -> bool:
 
 def _against_bound(slowdown: float, bound: float) -> str:
     direction = "slower" if slowdown >= 0 else "faster"
-    return f"steps are {abs(slowdown):.2%} {direction} and the limit is {100 * bound:g}% slower"
+    return f"steps are {abs(slowdown):.2%} {direction} (the limit is {100 * bound:g}% slower)"

@@ -5,10 +5,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raypower.devices.simulated import SimulatedGpu
 from raypower.keeper.folder import simulated_folder
-from raypower.sim.gpu import GpuModel
+from raypower.sim.demo_gpu import PART, DemoGpu
 
 # The demo's worst chip, in air that is 20 °C hotter. It is about 12% slower than the best.
-HOT = GpuModel(inlet_c=55.0, appetite=1.1)
+HOT = DemoGpu(inlet_c=55.0, appetite=1.1)
 
 
 @ray.remote(num_cpus=0)
