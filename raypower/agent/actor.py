@@ -36,7 +36,8 @@ class NodeAgent:
         boot = short_boot(boot_id())
         self._node = Node(key, socket.gethostname(), self._ask_keeper, self._send, boot)
         self._gauges = DeviceGauges()
-        self._keeper, self._installed = client.HostKeeper(), 0
+        self._keeper = client.HostKeeper()
+        self._installed = 0
         self._cpu_use: tuple[float, float | None] = (time.monotonic(), None)
         threading.Thread(target=self._beat, daemon=True).start()
 
@@ -48,7 +49,8 @@ class NodeAgent:
         self._node.wake()
 
     def _beat(self) -> None:
-        used_s, failing = time.monotonic(), False
+        used_s = time.monotonic()
+        failing = False
         psutil.cpu_percent()
         while self._node.is_needed or time.monotonic() - used_s < _IDLE_EXIT_S:
             began_s = time.monotonic()

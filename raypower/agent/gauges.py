@@ -19,6 +19,7 @@ class DeviceGauges:
     def show(self, report: Report) -> None:
         for name, device in report.devices.items():
             if (device.cap_w or 0) > 0 or device.error:
-                tags, now = (name, str(is_simulated(name)).lower()), device.telemetry
+                tags = (name, str(is_simulated(name)).lower())
+                now = device.telemetry
                 values = (device.cap_w, now.power_w, now.clock_mhz, now.temp_c)
                 self._gpus.set(tags, *values, float(bool(device.error)))

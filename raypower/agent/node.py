@@ -94,7 +94,10 @@ class Node:
     ) -> None:
         self._is_alive = is_alive
         self._boot = boot
-        self._key, self._host, self._ask_keeper, self._send = key, host, ask_keeper, send
+        self._key = key
+        self._host = host
+        self._ask_keeper = ask_keeper
+        self._send = send
         self._lock = threading.Lock()
         self._ranks: dict[tuple[str, int], _Rank] = {}
         self._done: deque[tuple[str, int]] = deque(maxlen=1024)
@@ -187,7 +190,8 @@ class Node:
             worker = rank.worker
             # After the keeper has been asked, so that a claim refused for an exit is no problem.
             rank.ended |= not self._is_alive(worker.process)
-            if device := self.report.devices.get(worker.device or ""):
+            device = self.report.devices.get(worker.device or "")
+            if device:
                 rank.note_cap(now_s, device.cap_w)
             group = groups.setdefault(
                 worker.attempt,

@@ -74,7 +74,8 @@ def allocate(
 
 def _guarantee_w(job: Demand) -> Floats:
     """The job's guaranteed watts, in the shape of its wish."""
-    low, high = 0.0, float((job.most_w / job.wish_w).max())
+    low = 0.0
+    high = float((job.most_w / job.wish_w).max())
     if job.guaranteed_w <= job.floor_w.sum():
         return job.floor_w
     for _ in range(2 * _HALVINGS):
@@ -155,7 +156,8 @@ def _shares(limits: Sequence[Limit], jobs: Sequence[Demand], caps_w: Floats) -> 
     """What is left of a limit goes to its jobs too, as room to move watts between their GPUs."""
     owner, place = np.full((2, len(caps_w)), -1)
     for number, job in enumerate(jobs):
-        owner[job.gpus], place[job.gpus] = number, np.arange(len(job.gpus))
+        owner[job.gpus] = number
+        place[job.gpus] = np.arange(len(job.gpus))
     shares: list[list[Limit]] = [[] for _ in jobs]
     for gpus, limit_w in limits:
         members = np.asarray(gpus, dtype=np.intp)

@@ -46,7 +46,8 @@ class _Line:
     counted_w: tuple[float, float] = (0.0, 0.0)
 
     def recount(self) -> None:
-        before_w, counts_w = self.counted_w, self.by_node.values()
+        before_w = self.counted_w
+        counts_w = self.by_node.values()
         self.counted_w = (
             max((count_w[0] for count_w in counts_w), default=0.0),
             max((max(count_w) for count_w in counts_w), default=0.0),
@@ -121,7 +122,8 @@ class Ledger:
             account.counted_w += line.counted_w[budget.lasting]
 
     def close(self, key: Hashable) -> None:
-        if account := self._accounts.pop(key, None):
+        account = self._accounts.pop(key, None)
+        if account:
             for device in account.budget.devices:
                 self._lines[device].accounts.remove(account)
                 self._drop_if_unused(device)

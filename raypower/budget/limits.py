@@ -35,7 +35,8 @@ class Limits:
         depth = np.zeros(count, dtype=int)
         by_depth: dict[int, list[Limit]] = {}
         for gpus, limit_w in sorted(limits, key=lambda limit: len(limit.gpus)):
-            if len(members := np.asarray(gpus, dtype=np.intp)):
+            members = np.asarray(gpus, dtype=np.intp)
+            if len(members):
                 depth[members] = own = int(depth[members].max()) + 1
                 by_depth.setdefault(own, []).append(Limit(members, limit_w))
         self._peers = [peers for _, peers in sorted(by_depth.items())]
@@ -68,7 +69,8 @@ class Limits:
                 middle = (low + high) / 2
                 caps_w = caps_at_w(np.maximum(pace, middle[layer.group]))
                 fits = layer.sums_w(caps_w) <= layer.limit_w
-                low, high = np.where(fits, low, middle), np.where(fits, middle, high)
+                low = np.where(fits, low, middle)
+                high = np.where(fits, middle, high)
             pace = np.maximum(pace, np.where(roomy, best, high)[layer.group])
         return caps_at_w(pace)
 

@@ -75,7 +75,8 @@ def _check_reachable(address: str) -> None:
     """Ray itself retries a dead address for many minutes."""
     try:
         parts = urlsplit(address if "://" in address else f"//{address}")
-        host, port = parts.hostname, parts.port or _USUAL_PORTS.get(parts.scheme)
+        host = parts.hostname
+        port = parts.port or _USUAL_PORTS.get(parts.scheme)
     except ValueError:
         host = port = None
     if not (host and port):

@@ -44,7 +44,9 @@ def keeper(
 
     if min_cap_w and max_cap_w and min_cap_w > max_cap_w:
         raise click.UsageError(f"--min-cap {min_cap_w:g} is above --max-cap {max_cap_w:g}")
-    if devices and (unknown := set(devices) - set(known := Hardware().gpu_ids())):
+    known = Hardware().gpu_ids() if devices else []
+    unknown = set(devices) - set(known)
+    if unknown:
         click.echo(f"warning: no GPU is {min(unknown)!r}; there are: {', '.join(known)}", err=True)
     rules = Rules(
         min_cap_w=min_cap_w,

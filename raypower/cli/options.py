@@ -25,7 +25,9 @@ address_option = click.option(
 
 class Quantity(click.ParamType):  # type: ignore[type-arg]
     def __init__(self, read: Callable[[object], float], most: float = float("inf")) -> None:
-        self.name, self._read, self._most = read.__name__, read, most
+        self.name = read.__name__
+        self._read = read
+        self._most = most
 
     def convert(
         self, value: Any, param: click.Parameter | None, ctx: click.Context | None

@@ -9,12 +9,15 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from raypower.cli.tables import console
 
-_LINE_EVERY_STEPS, _LINE_EVERY_S = 50, 5.0
+_LINE_EVERY_STEPS = 50
+_LINE_EVERY_S = 5.0
 
 
 @contextmanager
 def step_progress(steps: int) -> Iterator[Callable[[], None]]:
-    stderr, done, shown_s = console(stderr=True), 0, time.monotonic()
+    stderr = console(stderr=True)
+    done = 0
+    shown_s = time.monotonic()
     with Progress(console=stderr, transient=True, disable=not stderr.is_terminal) as bar:
         task = bar.add_task("simulating", total=steps)
 
@@ -47,7 +50,9 @@ def demo_progress() -> Iterator[Callable[[dict[str, Any]], None]]:
             line = f"step {step}/{STEPS}, {job['phase']}"
             line += f", simulated caps {caps} W" if caps else ""
             bar.update(task, completed=step, description=line)
-            if bar.disable and shown != (shown := (job["phase"], step // _LINE_EVERY_STEPS)):
+            shown_before = shown
+            shown = (job["phase"], step // _LINE_EVERY_STEPS)
+            if bar.disable and shown != shown_before:
                 stderr.print(line)
 
         yield show

@@ -19,7 +19,8 @@ _CAUSES = {
 
 
 def demo(result: Fields) -> RenderableType:
-    before, after = result["before"], result["after"]
+    before = result["before"]
+    after = result["after"]
     rows = table("rank", "node", "cap W", "draw W", "clock MHz", "lead ms")
     node_change_w: Counter[str] = Counter()
     for old, new in zip(before["gpus"], after["gpus"], strict=True):
@@ -59,7 +60,8 @@ def simulation(result: Fields) -> RenderableType:
     notes = [f"step {d['step']}: {d['reason']}" for d in result["decisions"][-3:]]
     if result["mode"] == "observe" and result["diagnosis"]:
         notes.append(result["diagnosis"]["summary"])
-    if proof := result["proof"]:
+    proof = result["proof"]
+    if proof:
         notes.append("The table includes the proof's blocks at the baseline, which gain nothing.")
         notes.append(
             f"The proof, over {proof['pairs']} pairs of blocks: {describe_changes(proof)}."

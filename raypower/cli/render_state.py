@@ -20,7 +20,8 @@ _ENDED = ("finished", "failed", "stopped")
 
 
 def status(state: Fields) -> RenderableType:
-    if (coordinator := state["coordinator"]) is None:
+    coordinator = state["coordinator"]
+    if coordinator is None:
         return "No raypower coordinator is running. One starts with the first attached job."
     parts = _warnings(coordinator["warnings"])
     wide = [b for b in state["budgets"] if b["level"] != "node" or b["status"] == "pending"]
@@ -109,7 +110,8 @@ def _job(job: Fields) -> RenderableType:
         for one in job["diagnosis"]["stragglers"][:_STRAGGLERS_SHOWN]:
             cause = WORDS.get(one["cause"], one["cause"])
             lines.append(f"  rank {one['rank']} {cause}: {'; '.join(one['evidence'])}")
-    if proof := job["proof"]:
+    proof = job["proof"]
+    if proof:
         lines.append(
             f"proof, {proof['pairs']} pairs of blocks: {describe_changes(proof) or 'too few'}"
         )

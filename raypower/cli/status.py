@@ -26,7 +26,8 @@ def status(address: str | None, watch: bool, as_json: bool) -> None:
     """
     from raypower.cli import render_state, tables
 
-    console, stdout = tables.console(), sys.stdout
+    console = tables.console()
+    stdout = sys.stdout
     with connected(address) as line, suppress(KeyboardInterrupt):
         while True:
             now = line.state()

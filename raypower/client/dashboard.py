@@ -69,7 +69,8 @@ class DashboardLine:
                 continue
             # A coordinator that has only just started has not written it yet.
             for _ in range(20):
-                if now := client.read_log(actor.node_id, actors.STATE_FILE):
+                now = client.read_log(actor.node_id, actors.STATE_FILE)
+                if now:
                     return now
                 time.sleep(_POLL_S)
             raise ConnectionError(

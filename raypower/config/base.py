@@ -17,7 +17,8 @@ _LEAST_LIMIT_W = 40.0
 def _limit_w(value: object) -> float | None:
     if value is None or quantities.choice(value) == "none":
         return None
-    if 0 < (limit_w := quantities.watts(value)) < _LEAST_LIMIT_W:
+    limit_w = quantities.watts(value)
+    if 0 < limit_w < _LEAST_LIMIT_W:
         raise ValueError(f"is too little for any GPU or node; for kilowatts, write {limit_w:g} kW")
     return limit_w
 
@@ -78,7 +79,9 @@ def with_changes(settings: Kind, /, **changes: Any) -> Kind:
 
 
 def _explain(error: Mapping[str, Any], known: list[str]) -> str:
-    key, value, context = ".".join(map(str, error["loc"])), error["input"], error.get("ctx", {})
+    key = ".".join(map(str, error["loc"]))
+    value = error["input"]
+    context = error.get("ctx", {})
     if error["type"] == "extra_forbidden":
         close = _closest(key.lower().replace("-", "_"), known)
         return f"unknown setting {key!r}{close or ' (the settings are ' + ', '.join(known) + ')'}"

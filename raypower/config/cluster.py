@@ -27,7 +27,8 @@ class LevelConfig(Settings):
     def _check(self) -> None:
         if self.budget_w and self.wall_w:
             raise ConfigError("budget_w and wall_w are two ways to give one limit; keep one")
-        if (limit_w := self.budget_w or self.wall_w) and limit_w < _LEAST_W:
+        limit_w = self.budget_w or self.wall_w
+        if limit_w and limit_w < _LEAST_W:
             raise ConfigError(
                 f"{limit_w:g} W would not run one GPU; for kilowatts, write {limit_w:g} kW"
             )

@@ -56,13 +56,15 @@ class Config(Settings):
     devices: Devices = "auto"
 
     def _check(self) -> None:
-        if self.policy != "lit-silicon" and (knobs := self.model_fields_set & _PAPERS_KNOBS):
+        knobs = self.model_fields_set & _PAPERS_KNOBS
+        if self.policy != "lit-silicon" and knobs:
             raise ConfigError(
                 f"{min(knobs)} is a knob of the paper's rule, and the policy is {self.policy}; "
                 "remove it, or set policy to lit-silicon"
             )
         for lower, upper in _RANGES:
-            low_w, high_w = getattr(self, lower), getattr(self, upper)
+            low_w = getattr(self, lower)
+            high_w = getattr(self, upper)
             if low_w and high_w and low_w > high_w:
                 raise ConfigError(
                     f"{lower}={low_w:g} is above {upper}={high_w:g}; "

@@ -9,7 +9,8 @@ from raypower.arrays import Floats
 from raypower.config import Config
 
 _STEPS = 30
-_MOVES, _REVERSALS = 8, 6
+_MOVES = 8
+_REVERSALS = 6
 _MARGIN = 0.015
 # A policy that overshoots has this many steps to take that back, before the user is told.
 _PATIENCE = 2 * _STEPS
@@ -29,14 +30,17 @@ class Advisor:
     def see(self, step_s: float, tuned_w: Floats) -> None:
         self._steps_s.append(step_s)
         self._slow_steps = self._slow_steps + 1 if self._is_too_slow() else 0
-        before_w, self._caps_w = self._caps_w, tuned_w
+        before_w = self._caps_w
+        self._caps_w = tuned_w
         self._still_steps += 1
         if before_w is None or tuned_w is before_w or np.abs(tuned_w - before_w).max() < 1:
             return
         if self._untuned_s is None:
             # After a short warm-up, the only steps to go by are those of cold GPUs.
             self._untuned_s = float(np.median(self._steps_s)) * (len(self._steps_s) == _STEPS)
-        last_w, self._move_w, self._still_steps = self._move_w, tuned_w - before_w, 0
+        last_w = self._move_w
+        self._move_w = tuned_w - before_w
+        self._still_steps = 0
         if last_w is not None:
             self._reversals.append(float(self._move_w @ last_w) < -0.5 * float(last_w @ last_w))
 
@@ -50,7 +54,8 @@ class Advisor:
         return statistics.median(self._steps_s) / self._untuned_s - 1 > self._allowed + _MARGIN
 
     def advice(self) -> list[str]:
-        config, advice = self._config, []
+        config = self._config
+        advice = []
         adaptive = config.policy == "adaptive"
         allowed = self._allowed
         if self._slow_steps >= _PATIENCE:

@@ -6,7 +6,8 @@ from raypower.arrays import Floats
 from raypower.measure.phase import Phase
 
 # Caps that have not arrived after this many steps, and this long, are not coming.
-_PATIENCE_STEPS, _PATIENCE_S = 60, 20.0
+_PATIENCE_STEPS = 60
+_PATIENCE_S = 20.0
 
 
 class Baseline:
@@ -29,7 +30,8 @@ class Baseline:
 
     def ask(self, steps: int, reason: str) -> None:
         if not self.is_wanted:
-            self.reason, self._waited_steps = reason, 0
+            self.reason = reason
+            self._waited_steps = 0
         self._wanted_steps = max(self._wanted_steps, steps)
 
     def see(self, in_force_w: Floats, tuned_w: Floats, step_s: float) -> Phase:
@@ -44,12 +46,15 @@ class Baseline:
         if _has_arrived(in_force_w, self._left_w, self.caps_w):
             if self.is_wanted:
                 self._wanted_steps -= 1
-                self._returning, self._waited_steps = True, 0
+                self._returning = True
+                self._waited_steps = 0
             phase = Phase.BASELINE
         else:
             phase = Phase.BETWEEN
         if self._waited_steps > max(_PATIENCE_STEPS, _PATIENCE_S / step_s):
-            self._returning, self._wanted_steps, self._waited_steps = self.is_wanted, 0, 0
+            self._returning = self.is_wanted
+            self._wanted_steps = 0
+            self._waited_steps = 0
         return phase
 
 

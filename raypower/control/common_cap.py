@@ -105,7 +105,8 @@ def _mean_reading(reading: Reading) -> Reading:
 
 def _levelled_w(mean_w: float, floor_w: Floats, ceiling_w: Floats) -> Floats:
     """One cap for all, between each GPU's floor and ceiling, at which the caps have this mean."""
-    low_w, high_w = 0.0, float(ceiling_w.max())
+    low_w = 0.0
+    high_w = float(ceiling_w.max())
     for _ in range(_HALVINGS):
         middle_w = (low_w + high_w) / 2
         if np.clip(middle_w, floor_w, ceiling_w).mean() < mean_w:

@@ -45,7 +45,8 @@ class Controller:
             raise ValueError(f"{times} GPUs have the id {commonest!r}; each needs its own")
         self._gpus = tuple(gpus)
         self._found_w: Floats = np.array([gpu.cap_w for gpu in gpus], dtype=float)
-        self._tuned_w, self._has_moved = self._found_w, False
+        self._tuned_w = self._found_w
+        self._has_moved = False
         self._baseline = Baseline(self._found_w)
         self._proof = Proof(config.proof_block_s) if config.prove else None
         self._policy: Policy = POLICIES[config.policy](config, self._gpus)
@@ -118,7 +119,8 @@ class Controller:
 
     def _bind(self, config: Config, outside: Outside) -> None:
         self._bounds = Bounds(config, self._gpus, outside)
-        self._config, self._outside = config, outside
+        self._config = config
+        self._outside = outside
         if config.mode == "observe":
             return
         before_w = self._baseline.caps_w

@@ -22,7 +22,8 @@ class LitSilicon:
     """
 
     def __init__(self, config: Config, gpus: Sequence[Gpu]) -> None:
-        self._config, self._gpus = config, gpus
+        self._config = config
+        self._gpus = gpus
         self._due_step = config.warmup_steps
         self._window_s: list[Floats] = []
         self._seen_s = 0.0
@@ -61,7 +62,8 @@ class LitSilicon:
 
     def _move(self, caps_w: Floats, lead_s: Floats, bounds: Bounds) -> Floats:
         """The caps that follow `caps_w`, given one window's leads."""
-        least_s, most_s = float(lead_s.min()), float(lead_s.max())
+        least_s = float(lead_s.min())
+        most_s = float(lead_s.max())
         self._seen_s = max(self._seen_s, most_s)
         moved_w = caps_w.copy()
         if most_s > least_s:
@@ -76,7 +78,8 @@ class LitSilicon:
         return bounds.fit(moved_w)
 
     def _reason(self, lead_s: Floats, change_w: Floats) -> str:
-        last, first = int(lead_s.argmin()), int(lead_s.argmax())
+        last = int(lead_s.argmin())
+        first = int(lead_s.argmax())
         if last == first:
             return f"leads are equal, and {change_w.sum():.0f} W of the budget were unspent"
         return (

@@ -1,9 +1,11 @@
 """Decides when one node's CPUs lend watts to its GPUs."""
 
 BUSY = 0.2
-_FIRST_WAIT_S, _LONGEST_WAIT_S = 10.0, 1800.0
+_FIRST_WAIT_S = 10.0
+_LONGEST_WAIT_S = 1800.0
 # A loader that holds its rank back in this many of the latest steps needs the CPUs.
-_HELD_STEPS, _WATCHED_STEPS = 4, 8
+_HELD_STEPS = 4
+_WATCHED_STEPS = 8
 
 
 class Lender:
@@ -28,7 +30,8 @@ class Lender:
         if self.why_not:
             if self.is_lending:
                 self._wait_s = min(max(2 * self._wait_s, _FIRST_WAIT_S), _LONGEST_WAIT_S)
-            self.is_lending, self._calm_from_s = False, None
+            self.is_lending = False
+            self._calm_from_s = None
             return
         if self._calm_from_s is None:
             self._calm_from_s = now_s

@@ -68,7 +68,9 @@ class TenantController(Controller):
         if self._start_w is not None and not self.has_shares:
             fitted_w = self._bounds.fit(self._start_w)
             if np.abs(fitted_w - self._baseline.caps_w).max() >= 1:
-                self._tuned_w, self._has_moved, self.is_resumed = fitted_w, True, True
+                self._tuned_w = fitted_w
+                self._has_moved = True
+                self.is_resumed = True
                 self._policy.resume()
         self.has_shares = True
 
@@ -90,7 +92,9 @@ class TenantController(Controller):
 
     def untune(self) -> bool:
         """Go back to the baseline. Returns whether that is a change."""
-        had_moved, self._has_moved, self._tuned_w = self._has_moved, False, self._baseline.caps_w
+        had_moved = self._has_moved
+        self._has_moved = False
+        self._tuned_w = self._baseline.caps_w
         return had_moved
 
     def pin(self, pinned_w: Mapping[int, float]) -> bool:
@@ -127,7 +131,8 @@ class TenantController(Controller):
         key = (self._config, self._outside.credit_w, self._outside.pinned_w)
         if self._own is None or self._own[0] != key:
             self._own = key, Bounds(self._config, self._gpus, self._outside._replace(shares=()))
-        own, wish_w = self._own[1], None
+        own = self._own[1]
+        wish_w = None
         # gpu-red keeps room for its baseline: a share that followed its caps would ratchet down.
         if self._config.mode != "gpu-red":
             wish_w = self._policy.wish_w(own)

@@ -43,7 +43,8 @@ class Coordinator:
     """Unless `raypower up` made it lasting, it exits when no job has called for some minutes."""
 
     def __init__(self, starter: str = "", idle_exit_s: float = _IDLE_EXIT_S) -> None:
-        self._starter, self._idle_exit_s = starter, idle_exit_s
+        self._starter = starter
+        self._idle_exit_s = idle_exit_s
         self._lock = threading.Lock()
         self._used_s = time.monotonic()
         logs = _log_folder()
@@ -176,7 +177,8 @@ def start_coordinator(starter: str = "") -> Any:
 
 def replace_coordinator() -> Any:
     """End the coordinator, and start one with the caller's code. An agent may get in first."""
-    starter, request = secrets.token_hex(8), commands.as_request(commands.Identify())
+    starter = secrets.token_hex(8)
+    request = commands.as_request(commands.Identify())
     for _ in range(5):
         with suppress(ValueError):
             ray.kill(ray.get_actor(COORDINATOR, namespace=actors.NAMESPACE), no_restart=True)

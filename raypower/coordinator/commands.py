@@ -22,7 +22,8 @@ class Commands:
     """Each raises `ConfigError` with the reason for a refusal, and then has changed nothing."""
 
     def __init__(self, arbiter: Arbiter, now_s: float) -> None:
-        self._arbiter, self._now_s = arbiter, now_s
+        self._arbiter = arbiter
+        self._now_s = now_s
 
     def run(self, command: commands.Command) -> Answer:
         match command:
@@ -50,7 +51,8 @@ class Commands:
             if not budget_id:
                 return {"unsaved": not keep}
             settings = arbiter.saved.cluster
-        config, notes = ClusterConfig(**settings), []
+        config = ClusterConfig(**settings)
+        notes = []
         self._check_replaces(config)
         inherited: dict[str, Any] = {}
         kept = store.read(Path(config.state_dir)) if config.state_dir and not budget_id else None
@@ -67,9 +69,11 @@ class Commands:
                 "run `raypower up` again to replace them"
             )
         self._check_possible(config)
-        if lifted := self._lifted_by(config):
+        lifted = self._lifted_by(config)
+        if lifted:
             notes.append(f"the config has no limit for {', '.join(lifted)}, so that is lifted")
-        if tree := arbiter.administration:
+        tree = arbiter.administration
+        if tree:
             inherited["members"] = tree.members if tree.config.devices == config.devices else {}
         budget_id = budget_id if keep and budget_id else secrets.token_hex(8)
         arbiter.set_budgets(
@@ -132,7 +136,8 @@ class Commands:
         for member in departed if forget else ():
             change_log.note(f"{member.host} is forgotten", "the option --forget-departed")
         self._arbiter.disk.insist(departed=[] if forget else departed)
-        if risk := self._arbiter.disk.unsaved_risk:
+        risk = self._arbiter.disk.unsaved_risk
+        if risk:
             error = (
                 f"it cannot save its state, and stays up, as {risk}. Mend its disk, and try again"
             )
@@ -216,7 +221,8 @@ class Commands:
         return [level for level in before if level not in change_log.limits_of(config)]
 
     def _check_possible(self, config: ClusterConfig) -> None:
-        arbiter, tree = self._arbiter, self._arbiter.administration
+        arbiter = self._arbiter
+        tree = self._arbiter.administration
         if tree is None:
             return
         floors_w = {

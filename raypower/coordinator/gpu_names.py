@@ -27,7 +27,8 @@ def qualify(heartbeat: Heartbeat, boot: str) -> None:
     for group in heartbeat.groups:
         for member in group.members:
             member.device = member.device and qualified(member.device, boot)
-    if report := heartbeat.report:
+    report = heartbeat.report
+    if report:
         report.devices = {qualified(name, boot): d for name, d in report.devices.items()}
         report.listed = report.listed and [qualified(name, boot) for name in report.listed]
         report.refused = [(Seat(o, qualified(n, boot)), why) for (o, n), why in report.refused]

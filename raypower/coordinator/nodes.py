@@ -59,7 +59,9 @@ class NodeState:
         return NodeKey.parse(self.key).is_simulated
 
     def on_heartbeat(self, heartbeat: Heartbeat, now_s: float) -> None:
-        self.host, self.number, self.cpu_use = heartbeat.host, heartbeat.number, heartbeat.cpu_use
+        self.host = heartbeat.host
+        self.number = heartbeat.number
+        self.cpu_use = heartbeat.cpu_use
         if heartbeat.keeper_error:
             self.warnings = [heartbeat.keeper_error]
             self._keeper_failing_s = min(self._keeper_failing_s, now_s)

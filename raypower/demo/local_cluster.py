@@ -58,7 +58,8 @@ def local_cluster(
     ):
         assert host.stdin and host.stdout
         try:
-            if not (line := host.stdout.readline()):
+            line = host.stdout.readline()
+            if not line:
                 raise ClusterError(f"the local Ray cluster did not start:\n{tail(log)}")
             started = json.loads(line)
             env["RAY_ADDRESS"] = started["address"]

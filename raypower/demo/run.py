@@ -13,7 +13,7 @@ import numpy as np
 from raypower.config import Config, Mode
 from raypower.demo.compare import Job, Log, compare
 from raypower.demo.local_cluster import ClusterError, LocalCluster, local_cluster, tail
-from raypower.sim.demo_gpu import PART, DemoGpu
+from raypower.sim.demo_gpu import PART
 
 NODES = 2
 GPUS_PER_NODE = 2

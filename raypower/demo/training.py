@@ -38,7 +38,8 @@ def build_trainer(
 def train_loop(settings: dict[str, Any]) -> float:
     device = ray.train.torch.get_device()
     torch.manual_seed(0)
-    teacher, student = _network().to(device), _network()
+    teacher = _network().to(device)
+    student = _network()
     pace = _Pace(student, simulated_gpu())
     model = ray.train.torch.prepare_model(student)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5)

@@ -14,7 +14,8 @@ from raypower.protocol.telemetry import Telemetry, Throttle
 
 PREFIX = "AMD-"
 
-_UNSUPPORTED, _NO_PERMISSION = 2, 10
+_UNSUPPORTED = 2
+_NO_PERMISSION = 10
 _TWO_DIE_PCI_IDS = (0x7408, 0x740C)  # MI250X and MI250
 # An MI300X gives a minimum of 0 W, and is said not to hold a cap under 400 W of its 750.
 _LOWEST_SHARE = 400 / 750
@@ -85,7 +86,8 @@ class AmdSmi:
         if self._started:
             with suppress(DeviceError):
                 self.call("amdsmi_shut_down")
-            self._handles, self._started = {}, False
+            self._handles = {}
+            self._started = False
 
     def handles(self, device_id: str) -> list[Any]:
         if device_id not in self._handles:
@@ -119,7 +121,8 @@ class AmdGpu:
     """A `Device`, found by PCI address."""
 
     def __init__(self, smi: AmdSmi, device_id: str) -> None:
-        self._smi, self._id = smi, device_id
+        self._smi = smi
+        self._id = device_id
         self._energy = EnergyCounter()
         self._residencies: dict[Throttle, int] = {}
 
@@ -191,9 +194,11 @@ class AmdGpu:
 
     def _throttle(self) -> tuple[Throttle, ...] | None:
         metrics = self._sense("gpu_metrics_info")
-        before, self._residencies = self._residencies, {}
+        before = self._residencies
+        self._residencies = {}
         for reason, keys in _RESIDENCIES.items():
-            if counts := [metrics[key] for key in keys if isinstance(metrics.get(key), int)]:
+            counts = [metrics[key] for key in keys if isinstance(metrics.get(key), int)]
+            if counts:
                 self._residencies[reason] = sum(counts)
         if before and self._residencies:
             return tuple(r for r, n in self._residencies.items() if n > before.get(r, n))

@@ -80,7 +80,8 @@ class CpuLimit:
 
 class Cpus:
     def __init__(self, root: Path, clock: Callable[[], float] = time.monotonic) -> None:
-        self.root, self._clock = root, clock
+        self.root = root
+        self._clock = clock
         self._counters: dict[Path, EnergyCounter] = {}
         # (when, joules so far, watts until then)
         self._metered: tuple[float, float, float | None] | None = None
@@ -88,7 +89,8 @@ class Cpus:
 
     def controls(self) -> list[CpuLimit]:
         """The limits through which watts can be freed. Raises `DeviceError` with why none can."""
-        if rapl := self._rapl():
+        rapl = self._rapl()
+        if rapl:
             for limit in rapl:
                 # The kernel shows a locked limit as a disabled one.
                 if _text(limit.path.with_name("enabled")) == "0":
@@ -97,9 +99,11 @@ class Cpus:
                         "turn off the power limit lock there",
                     )
             return rapl
-        if hsmp := self._hsmp():
+        hsmp = self._hsmp()
+        if hsmp:
             return hsmp
-        if not (cpufreq := self._cpufreq()):
+        cpufreq = self._cpufreq()
+        if not cpufreq:
             raise NoCpuControl(
                 "no driver offers a CPU limit",
                 "load one with `sudo modprobe intel_rapl_msr` "
@@ -121,7 +125,8 @@ class Cpus:
 
     def draw_w(self) -> float | None:
         """The packages' mean draw since the last call, from RAPL's energy counters."""
-        now_s, before = self._clock(), self._metered
+        now_s = self._clock()
+        before = self._metered
         if before and now_s - before[0] < _SHORTEST_METERING_S:
             return before[2]
         totals_j = [self._energy_j(zone) for zone in self._packages()]

@@ -13,8 +13,15 @@ from raypower.protocol.telemetry import Telemetry, Throttle
 
 PREFIX = "GPU-"
 
-_UNINITIALIZED, _UNSUPPORTED, _NO_PERMISSION, _NOT_FOUND, _NO_DRIVER = 1, 3, 4, 6, 9
-_NO_LIBRARY, _NO_FUNCTION, _GPU_LOST, _MISMATCH = 12, 13, 15, 18
+_UNINITIALIZED = 1
+_UNSUPPORTED = 3
+_NO_PERMISSION = 4
+_NOT_FOUND = 6
+_NO_DRIVER = 9
+_NO_LIBRARY = 12
+_NO_FUNCTION = 13
+_GPU_LOST = 15
+_MISMATCH = 18
 _CAUSES = {
     _NO_PERMISSION: "no permission: a cap needs CAP_SYS_ADMIN on the host, which root in a "
     "container usually lacks; have an administrator run `raypower keeper` there",
@@ -78,7 +85,8 @@ class Nvml:
                     self.binding.nvmlShutdown()
 
     def handle(self, device_id: str) -> Any:
-        if (handle := self._handles.get(device_id)) is None:
+        handle = self._handles.get(device_id)
+        if handle is None:
             try:
                 handle = self.call("nvmlDeviceGetHandleByUUID", device_id)
             except NvmlError as error:
@@ -124,7 +132,8 @@ class NvidiaGpu:
     """A `Device`, found by UUID. NVML counts in mW and mJ."""
 
     def __init__(self, nvml: Nvml, device_id: str) -> None:
-        self._nvml, self._id = nvml, device_id
+        self._nvml = nvml
+        self._id = device_id
         self._energy = EnergyCounter()
         self._nominal_mhz: float | None = None
 
@@ -134,7 +143,8 @@ class NvidiaGpu:
 
     def cap_w(self) -> float:
         cap_mw = self._get("PowerManagementLimit")
-        if (cap_w := plausible(cap_mw, MOST_W, 1e-3)) is None:
+        cap_w = plausible(cap_mw, MOST_W, 1e-3)
+        if cap_w is None:
             raise DeviceError(f"{self._id} gives a cap of {cap_mw} mW, which cannot be true")
         return cap_w
 

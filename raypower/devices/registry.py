@@ -10,7 +10,8 @@ class Hardware:
     """A host's real devices. No vendor's library is touched until one of its GPUs is asked for."""
 
     def __init__(self) -> None:
-        self.nvml, self.amdsmi = nvidia.Nvml(), amd.AmdSmi()
+        self.nvml = nvidia.Nvml()
+        self.amdsmi = amd.AmdSmi()
         self.cpus = cpu.Cpus(cpu.sysfs())
         self._vendors: dict[str, nvidia.Nvml | amd.AmdSmi] = {
             nvidia.PREFIX: self.nvml,

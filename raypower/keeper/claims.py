@@ -94,7 +94,8 @@ class Claims:
         # Reads work for anyone. Only a write shows whether writes do.
         trials = {name: functools.partial(self._write, name, entries[name].found) for name in new}
         written = self._succeeded(claims, trials)
-        if unwritable := [name for name in new if name not in written]:
+        unwritable = [name for name in new if name not in written]
+        if unwritable:
             self._holds.insist(dict.fromkeys(unwritable))
 
     def _succeeded(
@@ -136,7 +137,8 @@ class Claims:
             raise Refusal("`raypower restore` has put this node back, and keeps it so")
         if (owner == CLUSTER) != (claim.worker is None) or not (claim.worker or budget_id):
             raise Refusal(f"{name} can be held only for a worker or an administrator's budget")
-        if before := self._holds.entries.get(name):
+        before = self._holds.entries.get(name)
+        if before:
             self._check_passes_on(name, before, budget_id)
         if claim.worker and not worker:
             raise Refusal(

@@ -102,7 +102,8 @@ def _own_copy(folder: Path) -> Path:
         for pattern in _CODE
         for path in sorted(_PACKAGE.glob(pattern))
     }
-    if not sources and (copies := list(folder.glob("code-*"))):
+    copies = [] if sources else list(folder.glob("code-*"))
+    if copies:
         return max(copies, key=lambda copy: copy.stat().st_mtime)
     copy = folder / f"code-{hashlib.sha256(b''.join(sources.values())).hexdigest()[:12]}"
     if not copy.exists():

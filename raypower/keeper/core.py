@@ -76,7 +76,8 @@ class Keeper:
     def handle(self, request: Request, peer: Peer) -> Report:
         if request.restore:
             return self._restore(peer, request.force)
-        session, warnings = peer.session(request.node), list(self._warnings)
+        session = peer.session(request.node)
+        warnings = list(self._warnings)
         if request.grant:
             try:
                 self._accept(request.grant, session, loan_id(request.node))
@@ -90,7 +91,8 @@ class Keeper:
         failures = self._claim_all(request, peer, session)
         listed = list_gpus(self._host, self._calls) if request.inventory else None
         devices = self._describe_all([*request.read, *(listed or ())], session)
-        if loan := self._loan.report(session):
+        loan = self._loan.report(session)
+        if loan:
             devices[loan_id(request.node)] = loan
         state = self._session(session)
         return Report(
@@ -117,7 +119,8 @@ class Keeper:
         return self._holds.journal.session(session)
 
     def _accept(self, grant: Grant, session: str, loan: str) -> None:
-        journal, state = self._holds.journal, self._session(session)
+        journal = self._holds.journal
+        state = self._session(session)
         if state.grant is not None and grant.id < state.grant:
             return
         # A repeated grant can name a device that was claimed since. It may only cut that one.
@@ -152,14 +155,16 @@ class Keeper:
             self._holds.commit({**changes, **dropped}, sessions=sessions)
 
     def _recent_sessions(self) -> dict[str, Session]:
-        sessions, used = self._holds.journal.sessions, self._holds.entries.values()
+        sessions = self._holds.journal.sessions
+        used = self._holds.entries.values()
         kept = {*list(sessions)[-_REMEMBERED:], *(entry.session for entry in used)}
         return {key: state for key, state in sessions.items() if key in kept}
 
     def _claim_all(self, request: Request, peer: Peer, session: str) -> Failures:
         parts = (self._holds, self._host, self._rules, self._calls, self.sensors)
         failures = Claims(*parts, peer, session).make(request.claim)
-        if owner := request.borrower:
+        owner = request.borrower
+        if owner:
             try:
                 if not self._rules.cpus:
                     raise Refusal("this host's keeper was started without --cpus")
@@ -239,7 +244,8 @@ class Keeper:
         self._holds.write_all()
         readings = self._holds.read([name for name in entries if name not in self._holds.entries])
         restored = [self._outcome(name, e, readings.get(name)) for name, e in entries.items()]
-        if error := self._holds.unsaved:
+        error = self._holds.unsaved
+        if error:
             risk = f"cannot be written ({error}), so the next keeper may move the caps again"
             restored.append(("the journal", False, risk))
         warnings = list(self._warnings)
@@ -284,7 +290,8 @@ class Keeper:
             report.cap_w = sensed.cap_w
             report.range_w = sensed.range_w
             report.telemetry = sensed.telemetry
-        if entry := self._holds.entries.get(name):
+        entry = self._holds.entries.get(name)
+        if entry:
             self._holds.check(name, report.cap_w)
             ours_w = () if entry.lost and report.cap_w else (entry.target, *entry.earlier)
             report.hold = Hold(

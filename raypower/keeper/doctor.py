@@ -74,7 +74,8 @@ def _drivers(hardware: Hardware) -> Iterator[Check]:
 
 def _privilege() -> Check:
     start = f"{_SUDO} keeper --group {os.getgid()}"
-    if path := folders.service_socket():
+    path = folders.service_socket()
+    if path:
         try:
             exchange(path, Request())
         except KeeperError as error:
@@ -92,7 +93,8 @@ def _privilege() -> Check:
 def _gpu(hardware: Hardware, name: str) -> Check:
     try:
         device = hardware.open(name)
-        if sharing := device.shared():
+        sharing = device.shared()
+        if sharing:
             remedy = f"sudo {sharing.undo}" if sharing.undo else "none: it can only be observed"
             return Check(name, "warn", f"it can only be observed, as {sharing.cause}", remedy)
         (lowest_w, highest_w), cap_w = device.range_w(), device.cap_w()
@@ -145,7 +147,8 @@ def _journals() -> Iterator[Check]:
 def _budget(path: Path) -> Iterator[Check]:
     with suppress(KeeperError):
         devices = exchange(path, Request(inventory=True)).devices
-        if names := [name for name, d in devices.items() if d.hold and d.hold.orphan]:
+        names = [name for name, d in devices.items() if d.hold and d.hold.orphan]
+        if names:
             yield Check(BUDGET_CHECK, "ok", f"an administrator's budget holds {', '.join(names)}")
 
 

@@ -76,7 +76,8 @@ def _home_root() -> Path | None:
 
 def service_socket() -> Path | None:
     """The socket of the host's keeper service, if the host has one, running or not."""
-    if named := os.environ.get(SOCKET_VARIABLE):
+    named = os.environ.get(SOCKET_VARIABLE)
+    if named:
         return Path(named)
     return SERVICE_SOCKET if SERVICE_SOCKET.parent.is_dir() else None
 

@@ -134,7 +134,8 @@ def read(path: Path) -> Journal | None:
     """Raises `msgspec.DecodeError` if it is damaged, and its spare copy too."""
 
     def decode(content: bytes) -> Journal:
-        if (found := msgspec.json.decode(content, type=_Stamp).format) > FORMAT:
+        found = msgspec.json.decode(content, type=_Stamp).format
+        if found > FORMAT:
             raise JournalError(
                 f"{path} has format {found}, from a later release of raypower; "
                 "install that release, or a newer one"

@@ -18,7 +18,9 @@ class Loan:
     """A power limit lends what it is lowered by. cpufreq lends what the meter shows it saved."""
 
     def __init__(self, holds: Holds, host: Host, sensors: Sensors) -> None:
-        self._holds, self._cpus, self._sensors = holds, host.cpus, sensors
+        self._holds = holds
+        self._cpus = host.cpus
+        self._sensors = sensors
         self._asked_w = 0.0
         self._draw_before_w: float | None = None
 
@@ -27,7 +29,8 @@ class Loan:
         return {name: entry for name, entry in self._holds.entries.items() if cpu.is_cpu(name)}
 
     def claim(self, session: str, owner: str) -> None:
-        if held := self.entries:
+        held = self.entries
+        if held:
             if any((e.session, e.owner, e.ended) != (session, owner, False) for e in held.values()):
                 raise DeviceError("they are held for another job")
             return
@@ -91,8 +94,10 @@ class Loan:
             most_w = sum(e.ceiling - e.floor for e in entries.values())
             lent_w = sum(max(0.0, e.ceiling - highest[name]) for name, e in entries.items())
         else:
-            most_w, lent_w = _CPUFREQ_MOST_W, 0.0
-            now_w, before_w = self._sensors.cpu_draw_w, self._draw_before_w
+            most_w = _CPUFREQ_MOST_W
+            lent_w = 0.0
+            now_w = self._sensors.cpu_draw_w
+            before_w = self._draw_before_w
             if now_w and before_w and all(highest[n] <= e.floor for n, e in entries.items()):
                 lent_w = min(self._asked_w, max(0, math.floor(before_w - now_w)))
         hold = Hold(

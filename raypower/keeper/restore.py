@@ -69,7 +69,8 @@ def places(state_dir: Path | None = None) -> list[tuple[Path, Path]]:
     once = {folder.resolve(): folder for folder in reversed([*own, *named])}
     found = [(folder, folder / folders.SOCKET) for folder in sorted(once.values())]
     folder = state_dir if state_dir and not named else folders.SERVICE_FOLDER
-    if (path := folders.service_socket()) or folder == state_dir or _may_have_run_in(folder):
+    path = folders.service_socket()
+    if path or folder == state_dir or _may_have_run_in(folder):
         found.append((folder, path or folder / folders.SOCKET))
     return found
 

@@ -32,7 +32,8 @@ class Rules:
         name = claim.seat.device
         if self.devices is not None and name not in self.devices:
             raise Refusal(f"{name} is not among the devices that this host's keeper may cap")
-        if why := device.shared():
+        why = device.shared()
+        if why:
             raise Refusal(f"{name} cannot be capped alone: {why}")
         if claim.worker:
             _check_alone(name, set(device.users()), set(workers))
@@ -58,10 +59,12 @@ class Rules:
 
         A device that is no longer allowed stays where it is, until it is restored.
         """
-        lowest_w, highest_w = self.min_cap_w or 0.0, self.max_cap_w or math.inf
+        lowest_w = self.min_cap_w or 0.0
+        highest_w = self.max_cap_w or math.inf
         if self.devices is not None and name not in self.devices:
             lowest_w = highest_w = entry.target
-        ceiling_w, own_ceiling_w = min(entry.ceiling, highest_w), min(entry.own_ceiling, highest_w)
+        ceiling_w = min(entry.ceiling, highest_w)
+        own_ceiling_w = min(entry.own_ceiling, highest_w)
         # A GPU that has only been claimed is still as found, which may be above its ceiling.
         is_cut = ceiling_w < min(entry.ceiling, entry.target)
         return replace(

@@ -63,7 +63,8 @@ class Sensors:
 
     def of(self, name: str) -> Sensed:
         """Waits for a device that is not `known`. Raises `DeviceError` if there is none."""
-        if sensed := self.known(name):
+        sensed = self.known(name)
+        if sensed:
             return sensed
         device = self._host.open(name)
         range_w = if_readable(device.range_w)
@@ -78,7 +79,8 @@ class Sensors:
 
     def note_cap(self, name: str, cap_w: float) -> None:
         with self._lock:
-            if sensed := self._sensed.get(name):
+            sensed = self._sensed.get(name)
+            if sensed:
                 sensed.cap_w = cap_w
                 sensed.cap_read_s = self._clock()
                 sensed.touches += 1

@@ -60,7 +60,8 @@ class Server:
                 except OSError as error:
                     log.warning("dropped a connection: %s", error)
                     self._drop(key.fileobj)
-            if (now_s := time.monotonic()) - watched_s >= _WATCH_PERIOD_S:
+            now_s = time.monotonic()
+            if now_s - watched_s >= _WATCH_PERIOD_S:
                 watched_s = now_s
                 self._tick(now_s, asked_s)
 
@@ -93,7 +94,8 @@ class Server:
             self._callers[connection] = _Caller(peer, time.monotonic())
             self._selector.register(connection, selectors.EVENT_READ)
             return
-        caller, part = self._callers[ready], ready.recv(MOST_BYTES)
+        caller = self._callers[ready]
+        part = ready.recv(MOST_BYTES)
         caller.received += part
         if part.endswith(b"\n") or len(caller.received) > MOST_BYTES:
             ready.sendall(msgspec.json.encode(self._answer(caller)) + b"\n")

@@ -83,7 +83,8 @@ def _lag(behind_ms: float) -> str:
 
 class _Case:
     def __init__(self, summary: WindowSummary, nominal_mhz: Sequence[float | None] | None) -> None:
-        self._summary, self._nominal_mhz = summary, nominal_mhz
+        self._summary = summary
+        self._nominal_mhz = nominal_mhz
         count = len(summary.lead_s)
         z_limit = largest_z_by_chance(count)
         self._late = summary.lateness - summary.lateness.mean()
@@ -120,7 +121,8 @@ class _Case:
         return float(np.clip(ahead, 0, 0.5).mean())
 
     def _cause(self, index: int) -> str:
-        reasons, deficit = self._summary.throttle[index], self._deficit[index]
+        reasons = self._summary.throttle[index]
+        deficit = self._deficit[index]
         if self._is_held[index]:
             return "host"
         for cause in ("external", "thermal"):
@@ -147,7 +149,8 @@ class _Case:
                 f"against the other GPUs' median, {_lag(behind_ms[0])} at the first mark, "
                 f"and {_lag(behind_ms[-1])} at the last"
             )
-        if not math.isnan(deficit := self._deficit[index]):
+        deficit = self._deficit[index]
+        if not math.isnan(deficit):
             nominal_mhz = self._nominal_mhz and self._nominal_mhz[index]
             share = (
                 f"{summary.clock_mhz[index] / nominal_mhz:.0%} of nominal, " if nominal_mhz else ""
@@ -156,10 +159,12 @@ class _Case:
                 f"clock {summary.clock_mhz[index]:.0f} MHz: {share}"
                 f"{1 / (1 + deficit) - 1:+.1%} against the job's mean"
             )
-        if not math.isnan(temp_c := summary.temp_c[index]):
+        temp_c = summary.temp_c[index]
+        if not math.isnan(temp_c):
             evidence.append(f"{temp_c:.0f} °C, against a mean of {np.nanmean(summary.temp_c):.0f}")
         if not math.isnan(summary.power_w[index] + summary.cap_w[index]):
             evidence.append(f"draws {summary.power_w[index]:.0f} of {summary.cap_w[index]:.0f} W")
-        if (reasons := summary.throttle[index]) is not None:
+        reasons = summary.throttle[index]
+        if reasons is not None:
             evidence.append(f"throttle reasons: {', '.join(reasons) or 'none'}")
         return evidence

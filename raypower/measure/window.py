@@ -86,7 +86,8 @@ class StepWindow:
         elif sample.step_s < _STALL * min(self._steps_s):
             mean_s = self._marks_s + (marks_s - self._marks_s) / min(len(self._rows), 10)
             self._marks_s = np.where(np.isnan(mean_s), marks_s, mean_s)
-        self._latest, self._summary = sample, None
+        self._latest = sample
+        self._summary = None
 
     def summary(self) -> WindowSummary | None:
         if self._summary is None and self._latest is not None:

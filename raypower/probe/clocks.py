@@ -44,8 +44,10 @@ class HostClock:
         return True
 
     def close(self, tag: Any) -> Iterator[tuple[Any, Times]]:
-        stamps_s, origin_s = self._stamps_s, self._origin_s
-        self._stamps_s, self._origin_s = {}, stamps_s.get(END, math.nan)
+        stamps_s = self._stamps_s
+        origin_s = self._origin_s
+        self._stamps_s = {}
+        self._origin_s = stamps_s.get(END, math.nan)
         if tag is not None and not math.isnan(origin_s + self._origin_s):
             yield tag, {slot: at_s - origin_s for slot, at_s in stamps_s.items()}
 
@@ -58,7 +60,8 @@ class EventClock:
     """
 
     def __init__(self, cuda: Any, device: Any) -> None:
-        self._cuda, self._device = cuda, device
+        self._cuda = cuda
+        self._device = device
         self._stream: Any = None
         self._free: list[Any] = []
         # Only what was recorded in this step: any other event is stale, or queries as complete.
@@ -83,8 +86,10 @@ class EventClock:
         return bool(self._cuda.current_stream(self._device) == self._stream)
 
     def close(self, tag: Any) -> Iterator[tuple[Any, Times]]:
-        events, self._events = self._events, {}
-        whole, self._spoiled = END in events and not self._spoiled, False
+        events = self._events
+        self._events = {}
+        whole = END in events and not self._spoiled
+        self._spoiled = False
         if whole:
             self._waiting.append((None if self._gap else tag, events))
         else:

@@ -23,7 +23,8 @@ class Marker:
         # The marks, by slot. None if they are to come from the pauses.
         self.slots: tuple[int, ...] | None = None
         self.clock = clock
-        self._pacer, self._on_skip = pacer, on_skip
+        self._pacer = pacer
+        self._on_skip = on_skip
         self._waits_early = False
         # How many elements the loop must be seen to reduce. None if its framework does that.
         self._least_reduced: int | None = None

@@ -37,12 +37,14 @@ class Passes:
     def end_at_optimizer(self) -> int | None:
         if self._since_optimizer == self._before:
             self._usual = self._before
-        self._before, self._since_optimizer = self._since_optimizer, 0
+        self._before = self._since_optimizer
+        self._since_optimizer = 0
         return self.end_unstepped()
 
     def end_unstepped(self) -> int | None:
         # What happens in every step, such as a teacher's pass, is part of the step.
         is_usual = self._done == self._usual and (self._paused_before or not self._paused)
-        self._paused_before, self._paused = self._paused, False
+        self._paused_before = self._paused
+        self._paused = False
         self._done = 0
         return self._usual if is_usual else None

@@ -48,8 +48,10 @@ class Probe:
         make_clock: Callable[[torch.device], Clock] = clock_for,
         paced: PacedDevice | None = None,
     ) -> None:
-        self._emit, self._give_up = emit, give_up
-        self._device, self._make_clock = device, make_clock
+        self._emit = emit
+        self._give_up = give_up
+        self._device = device
+        self._make_clock = make_clock
         self._pacer = Pacer(paced)
         self._optimizers = Optimizers()
         self._marker = Marker(make_clock(device), self._pacer, self._end_skipped_step)
@@ -133,7 +135,8 @@ class Probe:
             return
         self._unwatch()
         self._searches_left = 0
-        adapter, marker = survey.adapter, self._marker
+        adapter = survey.adapter
+        marker = self._marker
         # A loop can use a GPU that Ray did not give it. With offloading, the reverse is no news.
         if self._device.type == "cpu" and survey.device.type == "cuda":
             self._device = survey.device

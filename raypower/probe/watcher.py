@@ -35,7 +35,8 @@ class Watcher:
     """Tells a listener of each pass. A forward pass is a call of a module that no other made."""
 
     def __init__(self, listener: Listener, guard: Callable[..., hooks.Hook]) -> None:
-        self._listener, self._guard = listener, guard
+        self._listener = listener
+        self._guard = guard
         self._on_output_hook = guard(self._on_output_gradient)
         self._on_reduced_hook = guard(self._on_reduced)
         self._entries: list[weakref.ref[nn.Module]] = []
@@ -73,7 +74,8 @@ class Watcher:
         self._hook_modules()
 
     def unwatch(self) -> None:
-        self._entries, self._others = [], []
+        self._entries = []
+        self._others = []
         self._unhook_modules()
         hooks.undo_all(self._undo)
 
@@ -84,9 +86,11 @@ class Watcher:
 
     def _hook_modules(self, *_: object) -> None:
         self._unhook_modules()
-        before, after = self._guard(self._on_call), self._guard(self._on_return)
+        before = self._guard(self._on_call)
+        after = self._guard(self._on_return)
         for reference in self._entries + self._others:
-            if (module := reference()) is not None:
+            module = reference()
+            if module is not None:
                 self._module_hooks += hooks.around(module, before, after)
 
     def _unhook_modules(self) -> None:

@@ -36,7 +36,8 @@ def render(record: Record, price_per_kwh: float | None = None, currency: str = "
 def _pictures(record: Record) -> dict[str, bytes | None]:
     if not record.points:
         return {}
-    first, last = first_findings(record), record.findings[-1] if record.findings else None
+    first = first_findings(record)
+    last = record.findings[-1] if record.findings else None
     stragglers = first.diagnosis["stragglers"] if first and first.diagnosis else []
     panels = {}
     if first and first.leads_s and not first.tuned:

@@ -27,8 +27,12 @@ _STYLE: Any = {
     # A name with dollar signs in it is not a formula.
     "text.parse_math": False,
 }
-_LAST, _OTHERS = "#c2410c", "#2563eb"
-_MOST_LINES, _MOST_POINTS, _MOST_LABELS, _MOST_BUDGETS = 16, 1200, 32, 9
+_LAST = "#c2410c"
+_OTHERS = "#2563eb"
+_MOST_LINES = 16
+_MOST_POINTS = 1200
+_MOST_LABELS = 32
+_MOST_BUDGETS = 9
 _SERIES = {
     "cap_w": "Cap, W",
     "power_w": "Draw, W",
@@ -41,7 +45,8 @@ Leads = Sequence[tuple[int, Sequence[float | None]]]
 
 def png(height: float, draw: Callable[[Figure], object]) -> bytes:
     with _quietly():
-        figure, image = Figure(figsize=(9.5, height), layout="constrained"), io.BytesIO()
+        figure = Figure(figsize=(9.5, height), layout="constrained")
+        image = io.BytesIO()
         draw(figure)
         figure.savefig(image, format="png", dpi=140)
     return image.getvalue()
@@ -111,7 +116,8 @@ def node_map(record: Record) -> bytes | None:
         panels.append(("Tuned cap, W", _table(tuned[-1:], "cap_w")[0], "Oranges"))
     if not panels:
         return None
-    slots, few = max(map(len, nodes.values())), len(nodes) <= _MOST_LABELS
+    slots = max(map(len, nodes.values()))
+    few = len(nodes) <= _MOST_LABELS
     hosts = [record.gpus[ranks[0]].host for ranks in nodes.values()]
     names = hosts if len(set(hosts)) == len(hosts) else [node[:8] for node in nodes]
 
@@ -143,14 +149,13 @@ def budgets(record: Record) -> bytes | None:
             if use.limit_w is not None:
                 histories.setdefault(name, []).append((findings, use))
     shown = list(histories.items())[:_MOST_BUDGETS]
-    rows, columns = -(-len(shown) // 3), min(3, len(shown))
+    rows = -(-len(shown) // 3)
+    columns = min(3, len(shown))
 
     def draw(figure: Figure) -> None:
         for place, (name, history) in enumerate(shown, 1):
-            axes, minutes = (
-                figure.add_subplot(rows, columns, place),
-                _minutes([h[0] for h in history], record),
-            )
+            axes = figure.add_subplot(rows, columns, place)
+            minutes = _minutes([h[0] for h in history], record)
             for key, label, colour in (
                 ("limit_w", "limit", "#111827"),
                 ("caps_w", "caps", _LAST),

@@ -135,7 +135,8 @@ class RecordWriter:
     """
 
     def __init__(self, path: Path, header: Header, most_bytes: int = MOST_BYTES) -> None:
-        self.path, self._most_bytes = path, most_bytes
+        self.path = path
+        self._most_bytes = most_bytes
         self._used: Counter[str] = Counter()
         self._skipped: Counter[str] = Counter()
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -143,7 +144,8 @@ class RecordWriter:
 
     def add(self, lines: Iterable[bytes], *, last: bool = False) -> None:
         """With `last`, these are the final lines, and findings among them are always kept."""
-        if kept := [line + b"\n" for given in lines if (line := self._thinned(given, last))]:
+        kept = [line + b"\n" for given in lines if (line := self._thinned(given, last))]
+        if kept:
             with self.path.open("ab") as file:
                 file.writelines(kept)
 

@@ -13,7 +13,8 @@ from raypower.arrays import Floats
 from raypower.measure.sample import Sample
 from raypower.measure.window import StepWindow, WindowSummary
 
-_SAMPLE_S, _SAMPLE_S_PER_GPU = 2.0, 0.01
+_SAMPLE_S = 2.0
+_SAMPLE_S_PER_GPU = 0.01
 _OVERDUE_SAMPLES = 3
 _FINDINGS_EVERY = 2
 _PROFILED_GPUS = 16
@@ -31,7 +32,8 @@ class Recorder:
         self._lines: deque[tuple[int, bytes]] = deque()
         self._number = self._bytes = self._samples = 0
         self._steps_s: list[float] = []
-        self._due_s, self._energy_j = 0.0, 0.0
+        self._due_s = 0.0
+        self._energy_j = 0.0
         self._overdue_s = 0.0
         self._findings_at = 1
         self._gpus: Sequence[object] = ()
@@ -44,7 +46,8 @@ class Recorder:
         self, sample: Sample, window: StepWindow, baseline_w: Floats | None, now_s: float
     ) -> None:
         self._steps_s.append(sample.step_s)
-        if now_s < self._due_s or (summary := window.summary()) is None:
+        summary = window.summary() if now_s >= self._due_s else None
+        if summary is None:
             del self._steps_s[:-10_000]
             return
         self._due_s = now_s + _period_s(len(summary.lead_s))
@@ -129,7 +132,8 @@ class Recorder:
         line = msgspec.json.encode(
             {"kind": kind, "time_s": round(self._to_unix_s(now_s), 2), **fields}
         )
-        self._number, self._bytes = self._number + 1, self._bytes + len(line)
+        self._number = self._number + 1
+        self._bytes = self._bytes + len(line)
         self._lines.append((self._number, line))
         while self._bytes > _MOST_WAITING_BYTES:
             self._bytes -= len(self._lines.popleft()[1])

@@ -33,7 +33,8 @@ def simulate(
     if config.mode == "cpu-slosh":
         nodes = controller.bounds.nodes.items()
         controller.set_credit({node: config.max_slosh_w * len(own) for node, own in nodes})
-    witness, untouched = _Witness(scenario, config, controller, gpus, record), StepWindow()
+    witness = _Witness(scenario, config, controller, gpus, record)
+    untouched = StepWindow()
 
     def see_untouched(sample: Sample, _: list[Decision]) -> None:
         untouched.add(MeasuredStep(sample))
@@ -47,10 +48,8 @@ def simulate(
     trace = run(scenario, config, steps, lambda *_: controller, see)
     witness.end()
     settled = slice(steps - max(1, steps // 3), steps)
-    before, after = (
-        _means(base, settled, base.last_caps_w),
-        _means(trace, settled, controller.tuned_w),
-    )
+    before = _means(base, settled, base.last_caps_w)
+    after = _means(trace, settled, controller.tuned_w)
     return {
         "simulated": True,
         "mode": config.mode,
@@ -89,14 +88,17 @@ class _Witness:
         gpus: Sequence[Gpu],
         path: Path | None,
     ) -> None:
-        self._config, self._controller = config, controller
+        self._config = config
+        self._controller = controller
         self._gpus = [(gpu.id, gpu.node, gpu.node) for gpu in gpus]
         self._nominal_mhz = [scenario.part.nominal_mhz] * len(gpus)
         name = config.name or f"{scenario.gpus} × {scenario.part.name}, {scenario.parallel}"
         first = header(f"seed-{scenario.seed}", name, given(config), simulated=True)
         self._writer = RecordWriter(path, first) if path else None
-        self._recorder, self._window = Recorder(lambda now_s: now_s), StepWindow()
-        self._now_s, self._received = first.time_s, 0
+        self._recorder = Recorder(lambda now_s: now_s)
+        self._window = StepWindow()
+        self._now_s = first.time_s
+        self._received = 0
 
     def see(self, sample: Sample, decisions: list[Decision]) -> None:
         if self._writer is None:
@@ -116,7 +118,8 @@ class _Witness:
             self._writer.end("finished", self._now_s)
 
     def _write(self, writer: RecordWriter, last: bool) -> None:
-        if summary := self._window.summary():
+        summary = self._window.summary()
+        if summary:
             budget = {"level": "job", "name": None, "limit_w": self._controller.bounds.budget_w}
             use = {"caps_w": float(np.sum(summary.cap_w)), "power_w": float(summary.power_w.sum())}
             findings: dict[str, Any] = {

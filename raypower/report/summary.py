@@ -97,11 +97,9 @@ def _energy_j(points: list[Point]) -> tuple[float, float]:
     used_j = tuned_j = before_j = 0.0
     for point in points:
         spent_j = point.energy_j - before_j if point.energy_j >= before_j else point.energy_j
-        used_j, tuned_j, before_j = (
-            used_j + spent_j,
-            tuned_j + spent_j * point.tuned,
-            point.energy_j,
-        )
+        used_j = used_j + spent_j
+        tuned_j = tuned_j + spent_j * point.tuned
+        before_j = point.energy_j
     return used_j, tuned_j
 
 

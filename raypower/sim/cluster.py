@@ -13,9 +13,12 @@ from raypower.sim.fleet import Fleet
 from raypower.sim.gpu import Running
 from raypower.sim.scenario import Event, Scenario
 
-_HOST_SHARE, _HOST_JITTER = 0.003, 0.1
+_HOST_SHARE = 0.003
+_HOST_JITTER = 0.1
 _MARK_NOISE_S = 0.0002
-_POWER_NOISE, _CLOCK_NOISE, _TEMP_NOISE_C = 0.01, 0.004, 0.5
+_POWER_NOISE = 0.01
+_CLOCK_NOISE = 0.004
+_TEMP_NOISE_C = 0.5
 _THROTTLES: tuple[tuple[Throttle, ...], ...] = ((), ("power",), ("thermal",), ("external",))
 
 
@@ -48,7 +51,8 @@ class SimulatedCluster:
 
     def step(self, caps_w: Floats) -> tuple[Sample, Truth]:
         """Run one step under these caps."""
-        scenario, count = self.scenario, len(self.gpus)
+        scenario = self.scenario
+        count = len(self.gpus)
         if self._temp_c is None:
             # A job starts on GPUs that are still warming.
             self._temp_c = self.fleet.settled(caps_w)[1] - 10
@@ -95,7 +99,8 @@ class SimulatedCluster:
             self._change(event)
 
     def _change(self, event: Event) -> None:
-        fleet, scenario = self.fleet, self.scenario
+        fleet = self.fleet
+        scenario = self.scenario
         if event.kind == "fan-failure":
             fleet.heating_c_per_w[event.gpu] /= 1 - event.size
         elif event.kind == "poor-chip":

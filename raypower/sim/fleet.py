@@ -34,7 +34,9 @@ class Fleet(GpuModel):
         super().__init__(
             part,
             inlet_c=TYPICAL_INLET_C + differ * _INLET_SPREAD_C * inlet,
-            heating_c_per_w=TYPICAL_RISE_C / part.max_w * np.exp(differ * _COOLING_SPREAD * cooling),
+            heating_c_per_w=TYPICAL_RISE_C
+            / part.max_w
+            * np.exp(differ * _COOLING_SPREAD * cooling),
             appetite=np.exp(deviation * (silicon + _BETWEEN_NODES * batch)),
             reach_w=(scenario.reach or np.inf) * part.max_w,
         )

@@ -61,7 +61,8 @@ class Heartbeats:
         self._acknowledged: dict[str, GrantId] = {}
         self._heard_s = dict.fromkeys(self._nodes, 0.0)
         self._samples: deque[tuple[float, Sample]] = deque()
-        self._now_s, self._beats = 0.0, 0
+        self._now_s = 0.0
+        self._beats = 0
 
     def carry(self, sample: Sample) -> list[Decision]:
         self._now_s += sample.step_s
@@ -80,7 +81,8 @@ class Heartbeats:
 
     def _beat(self, node: str) -> bool:
         """Returns whether there was a new grant, after which an agent beats again at once."""
-        seats, wanted_w = self._nodes[node], self._tuner.caps_w
+        seats = self._nodes[node]
+        wanted_w = self._tuner.caps_w
         self._beats += 1
         now = {s.device: Standing(float(self.caps_w[i]), self._most_w[i]) for s, i in seats.items()}
         self._ledger.on_report(node, self._beats, self._acknowledged.get(node), now)

@@ -61,7 +61,8 @@ class _Oracle:
         def caps_w(pace: float) -> Floats:
             return np.minimum(most_w, self._at_w(paces, np.full(len(paces), pace)))
 
-        low, high = float(paces.min()), float(paces.max())
+        low = float(paces.min())
+        high = float(paces.max())
         for _ in range(14):
             middle = (low + high) / 2
             fits = self.expect(caps_w(middle))[0] <= allowed_s
@@ -81,7 +82,9 @@ class _Oracle:
         rows = np.arange(len(paces))
         pace = np.clip(pace, paces[:, -1], paces[:, 0])
         after = np.clip((paces > pace[:, None]).sum(axis=1), 1, _GRID - 1)
-        slower, faster = paces[rows, after - 1], paces[rows, after]
+        slower = paces[rows, after - 1]
+        faster = paces[rows, after]
         share = (slower - pace) / np.maximum(slower - faster, 1e-12)
-        low_w, high_w = self._grid_w[rows, after - 1], self._grid_w[rows, after]
+        low_w = self._grid_w[rows, after - 1]
+        high_w = self._grid_w[rows, after]
         return np.asarray(low_w + share * (high_w - low_w))

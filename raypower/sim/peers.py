@@ -26,7 +26,8 @@ class PerNode:
         self.caps_w: Floats = start_w
 
     def observe(self, sample: Sample) -> None:
-        marks_s, cap_w = np.asarray(sample.marks_s), np.asarray(sample.cap_w)
+        marks_s = np.asarray(sample.marks_s)
+        cap_w = np.asarray(sample.cap_w)
         for members, controller in zip(self._members, self._controllers, strict=True):
             part = Sample(
                 step=sample.step,
@@ -34,7 +35,8 @@ class PerNode:
                 marks_s=marks_s[members],
                 cap_w=cap_w[members],
             )
-            if decision := controller.observe(part):
+            decision = controller.observe(part)
+            if decision:
                 self.caps_w = self.caps_w.copy()
                 self.caps_w[members] = decision.caps_w
 
@@ -42,7 +44,9 @@ class PerNode:
 class Zeus:
     """Sweeps one cap for all GPUs downwards, keeps the thriftiest within the bound, and stops."""
 
-    _STRIDE_W, _WARMUP_STEPS, _MEASURED_STEPS = 25.0, 10, 40
+    _STRIDE_W = 25.0
+    _WARMUP_STEPS = 10
+    _MEASURED_STEPS = 40
 
     def __init__(self, config: Config, gpus: Sequence[Gpu]) -> None:
         self._config = config
@@ -62,11 +66,13 @@ class Zeus:
             return
         energy_j, step_s = np.mean(self._steps[self._WARMUP_STEPS :], axis=0)
         self._tried.append((energy_j, step_s, self.caps_w))
-        self._steps, self.caps_w = [], self.caps_w - self._STRIDE_W
+        self._steps = []
+        self.caps_w = self.caps_w - self._STRIDE_W
         if self.caps_w.min() < self._floor_w:
             allowed_s = self._tried[0][1] * (1 + self._config.max_slowdown)
             within = [tried for tried in self._tried if tried[1] <= allowed_s]
-            self.caps_w, self._done = min(within, key=lambda tried: tried[0])[2], True
+            self.caps_w = min(within, key=lambda tried: tried[0])[2]
+            self._done = True
 
 
 class Geopm:
@@ -75,12 +81,14 @@ class Geopm:
     In `gpu-red` the watts given up stay unspent. `margin` is how far ahead a GPU must be.
     """
 
-    _READING_STEPS, _LEAST_STRIDE_W = 9, 0.125
+    _READING_STEPS = 9
+    _LEAST_STRIDE_W = 0.125
 
     def __init__(
         self, config: Config, gpus: Sequence[Gpu], stride_w: float = 8.0, margin: float = 0.02
     ) -> None:
-        self._config, self._margin = config, margin
+        self._config = config
+        self._margin = margin
         self._floor_w = np.array([gpu.min_w for gpu in gpus])
         self._ceiling_w = np.array([gpu.max_w for gpu in gpus])
         self.caps_w = self._round_start_w = Controller(config, gpus).caps_w
@@ -104,7 +112,8 @@ class Geopm:
         caps_w = self.caps_w.copy()
         if not self._lowering.any():
             self._target_s = (1 - self._margin) * time_s.max()
-            self._round_start_w, self._lowering = caps_w.copy(), np.ones(len(caps_w), dtype=bool)
+            self._round_start_w = caps_w.copy()
+            self._lowering = np.ones(len(caps_w), dtype=bool)
         slower = self._lowering & (time_s >= self._target_s)
         caps_w[slower] = np.minimum(caps_w + self._stride_w, self._round_start_w)[slower]
         self._lowering &= ~slower & (caps_w - self._stride_w >= self._floor_w)

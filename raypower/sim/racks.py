@@ -49,6 +49,7 @@ def run_shared(
             share()
         for job, (cluster, link) in enumerate(zip(clusters, links, strict=True)):
             sample, truth = cluster.step(link.caps_w)
-            step_s[step, job], caps_w[step, job] = truth.step_s, link.caps_w.sum()
+            step_s[step, job] = truth.step_s
+            caps_w[step, job] = link.caps_w.sum()
             link.carry(sample)
     return Shared(step_s, caps_w)

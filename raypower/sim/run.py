@@ -77,7 +77,8 @@ def run(
     for index, (sample, truth, made) in zip(
         range(steps), play(scenario, config, make_tuner), strict=False
     ):
-        step_s[index], power_w[index] = truth.step_s, truth.power_w.sum()
+        step_s[index] = truth.step_s
+        power_w[index] = truth.power_w.sum()
         decisions += made
         if on_step:
             on_step(sample, made)

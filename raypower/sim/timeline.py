@@ -37,8 +37,10 @@ def fsdp(start_s: Floats, compute_s: Floats, nominal_s: float) -> Timeline:
 
     So a leader's gathers stay open longer and slow its compute, and its lead levels off.
     """
-    layer_s, gather_s = compute_s / MARKS, _GATHER * nominal_s
-    marks_s, busy_s = [start_s], np.zeros_like(compute_s)
+    layer_s = compute_s / MARKS
+    gather_s = _GATHER * nominal_s
+    marks_s = [start_s]
+    busy_s = np.zeros_like(compute_s)
     gathered_s = start_s.max(-1, keepdims=True) + gather_s
     for _ in range(MARKS):
         begin_s = np.maximum(marks_s[-1], gathered_s)

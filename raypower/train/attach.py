@@ -11,7 +11,7 @@ from raypower.config import Config, ConfigError, given, with_changes
 from raypower.control import Gpu
 from raypower.control.bounds import Bounds
 from raypower.protocol.messages import JobSpec
-from raypower.sim.demo_gpu import PART, DemoGpu
+from raypower.sim.demo_gpu import PART
 from raypower.train.driver import announced
 from raypower.train.worker import wrap_loop
 

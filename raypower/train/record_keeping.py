@@ -21,7 +21,8 @@ class StoredRecord:
     def __init__(self, job: JobSpec, run_config: Any) -> None:
         tail = f"{run_config.name}/raypower/{job.id}.jsonl"
         root = str(run_config.storage_path).rstrip("/")
-        self._storage, folder = run_config.storage_filesystem, root
+        self._storage = run_config.storage_filesystem
+        folder = root
         if self._storage is None:
             whole = root if "://" in root else Path(root).expanduser().absolute()
             self._storage, folder = fs.FileSystem.from_uri(whole)

@@ -18,7 +18,8 @@ class SimulatedPace:
     """
 
     def __init__(self, users: SimulatedGpu, own: SimulatedGpu) -> None:
-        self._users, self._own = users, own
+        self._users = users
+        self._own = own
         self._slowness = 1.0
         self._extra_s = 0.0
         self._work_s = 0.0

@@ -72,8 +72,10 @@ def _begin(job: JobSpec, stack: ExitStack) -> None:
 
 def _join(job: JobSpec, stack: ExitStack) -> str | None:
     """Start to measure, and wait for control if it is wanted. Returns why there is none."""
-    config, context = Config(**job.settings), ray.train.get_context()
-    node_id, device = ray.get_runtime_context().get_node_id(), ray.train.torch.get_device()
+    config = Config(**job.settings)
+    context = ray.train.get_context()
+    node_id = ray.get_runtime_context().get_node_id()
+    device = ray.train.torch.get_device()
     pace = None
     if config.devices == "simulated":
         gpu = _occupy_simulated_gpu(node_id, stack)
@@ -106,7 +108,8 @@ def _join(job: JobSpec, stack: ExitStack) -> str | None:
     stack.callback(setattr, manual, "probe", None)
     if config.mode == "observe" or sender.problem:
         return sender.problem
-    if verdict := sender.wait_for_verdict(_START_WAIT_S):
+    verdict = sender.wait_for_verdict(_START_WAIT_S)
+    if verdict:
         return verdict.problem
     cause = sender.failure or "the coordinator, a keeper or another rank did not answer"
     sender.give_up(f"no control after {_START_WAIT_S:g} s: {cause}")

@@ -30,6 +30,17 @@ def test_it_shows_budgets_straggler_and_reasons_and_a_name_stays_text():
         assert line in text
 
 
+def test_jobs_lend_by_name_and_a_starting_job_says_why_it_waits():
+    rig = Rig()
+    rig.do.up({"budget_w": 2000})
+    rig.start("finetune", gpus=[0, 1], mode="gpu-realloc")
+    rig.start("pretrain", gpus=[2, 3], mode="gpu-realloc", priority=1)
+    rig.start("queued", gpus=[])
+    text = shown(rig.state())
+    assert "cluster: finetune lends 300 W to pretrain" in text
+    assert "waiting for 4 s: Ray has not started its workers" in text
+
+
 def test_with_no_coordinator_it_says_how_one_starts():
     assert "starts with the first attached job" in shown(no_coordinator())
 

@@ -49,6 +49,7 @@ def full_state():
     rig.do.up({"budget_w": 2400, "cap_others_on": "all"})
     rig.start(gpus=[1, 2], mode="gpu-realloc", prove=True, proof_block_s=8)
     rig.start("watched", gpus=[0, 3])
+    rig.start("queued", gpus=[])
     rig.train(120)
     return rig.state()
 

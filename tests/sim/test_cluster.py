@@ -5,7 +5,7 @@ import pytest
 
 from raypower import Config
 from raypower.sim.cluster import SimulatedCluster
-from raypower.sim.demo_gpu import PART, DemoGpu
+from raypower.sim.demo_gpu import DemoGpu
 from raypower.sim.oracle import best_caps_w
 from raypower.sim.parts import PARTS
 from raypower.sim.peers import Geopm, PerNode, Zeus

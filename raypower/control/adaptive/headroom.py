@@ -7,9 +7,11 @@ from raypower.measure.reading import Reading
 
 # A cap this far above the mean draw may still clip bursts. It is farther if no throttle reason
 # says that the cap is idle.
-_ABOVE_DRAW, _ABOVE_DRAW_NO_REASONS = 1.04, 1.12
+_ABOVE_DRAW = 1.04
+_ABOVE_DRAW_NO_REASONS = 1.12
 # A raise is judged once it is this large in ln(cap), and useless under this elasticity.
-_JUDGED_RAISE, _USELESS = 0.05, 0.04
+_JUDGED_RAISE = 0.05
+_USELESS = 0.04
 _JUDGED_STEPS = 3
 _FIRST_RETRY_STEPS = 40
 

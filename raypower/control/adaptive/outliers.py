@@ -27,7 +27,9 @@ class OutlierFilter:
             self._unlike_steps += 1
             if self._unlike_steps < (_HELD_STEPS if held else _OUTLIER_STEPS):
                 return StepKind.OUTLIER
-            self._held_is_usual, self._unlike_steps, self._outlier_steps = held, 0, 0
+            self._held_is_usual = held
+            self._unlike_steps = 0
+            self._outlier_steps = 0
             return StepKind.NEW_WORKLOAD
         self._unlike_steps = 0
         self._outlier_steps = self._outlier_steps + 1 if outlier else 0

@@ -6,7 +6,8 @@ from raypower.arrays import Flags, Floats
 from raypower.measure.chance import largest_z_by_chance
 
 # Before any move: the change in lateness for a change in ln(cap), and its standard deviation.
-_FIRST_SLOPE, _FIRST_SLOPE_DEVIATION = 0.6, 0.4
+_FIRST_SLOPE = 0.6
+_FIRST_SLOPE_DEVIATION = 0.4
 _SLOPE_RANGE = (0.03, 2.0)
 # How far one GPU's response to a move may be from the common one, as a share of it.
 _RESPONSE_SPREAD = 0.3
@@ -61,7 +62,8 @@ class Pace:
     def move(self, log_cap: Floats, uncertainty: Floats) -> None:
         """Follow the caps in force. `uncertainty` is how far each moved, with or without effect."""
         change = log_cap - self.log_cap
-        self.log_cap, self._previous = log_cap, None
+        self.log_cap = log_cap
+        self._previous = None
         self.lateness = self.lateness - self.slope * change
         self._sensitivity -= change
         self.variance += (_RESPONSE_SPREAD * self.slope * uncertainty) ** 2
@@ -105,7 +107,8 @@ class Pace:
         self._slope_variance = 1 / (1 / self._slope_variance + evidence)
         slope = self.slope + self._slope_variance * float(weight @ (sensitivity * innovation))
         # One step, or one odd GPU, must not take it far.
-        lowest, highest = max(_SLOPE_RANGE[0], self.slope / 3), min(_SLOPE_RANGE[1], self.slope * 4)
+        lowest = max(_SLOPE_RANGE[0], self.slope / 3)
+        highest = min(_SLOPE_RANGE[1], self.slope * 4)
         change = min(max(slope, lowest), highest) - self.slope
         self.slope += change
         self.lateness = self.lateness + change * self._sensitivity
@@ -113,7 +116,8 @@ class Pace:
 
     def _learn_noise(self, lateness: Floats) -> None:
         """From the change between two steps at the same caps, which no wrong estimate enters."""
-        previous, self._previous = self._previous, lateness
+        previous = self._previous
+        self._previous = lateness
         if previous is None:
             return
         change = lateness - previous

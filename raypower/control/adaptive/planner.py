@@ -106,7 +106,8 @@ class Planner:
 
     @cached_property
     def _range_w(self) -> tuple[Floats, Floats]:
-        floor_w, stride = self.bounds.floor_w, math.exp(_STRIDE)
+        floor_w = self.bounds.floor_w
+        stride = math.exp(_STRIDE)
         highest_w = np.clip(self.caps_w * stride, floor_w, self._highest_w)
         return np.clip(self._biting_w / stride, floor_w, highest_w), highest_w
 

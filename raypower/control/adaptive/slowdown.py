@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 _BASE, _SLOWDOWN, _ELASTICITY, _CROWDING = range(4)
-_FIRST_ELASTICITY, _FIRST_ELASTICITY_DEVIATION = 0.6, 0.3
+_FIRST_ELASTICITY = 0.6
+_FIRST_ELASTICITY_DEVIATION = 0.3
 _ELASTICITY_RANGE = (0.1, 1.5)
 # Ranks that arrive together contend for hosts and links, so cutting a leader may not be free.
 # It is free until steps show otherwise. This is the standard deviation of that first guess.
@@ -20,7 +21,8 @@ _LEAST_LEAD = 0.01
 # How far a move's effect may be from the prediction, as a share of it.
 _RESPONSE_SPREAD = 0.25
 # Standard deviations of what one step may change unseen, in ln(time).
-_BASE_DRIFT, _SLOWDOWN_DRIFT = 4e-5, 1e-5
+_BASE_DRIFT = 4e-5
+_SLOWDOWN_DRIFT = 1e-5
 # An innovation is clipped at this many standard deviations.
 _OUTLIER_Z = 4.0
 # The noise counts as known after this many steps.
@@ -167,7 +169,8 @@ class Slowdown:
         return time - float(self._state[:shown].sum()), max(0.0, innovation_variance) + self.noise
 
     def _learn_noise(self, time: float, at_baseline: bool) -> None:
-        previous, self._previous = self._previous, (time, at_baseline)
+        previous = self._previous
+        self._previous = (time, at_baseline)
         if previous is None or previous[1] != at_baseline:
             return
         square = (time - previous[0]) ** 2 / 2

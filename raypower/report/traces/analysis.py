@@ -17,8 +17,10 @@ from raypower.report.traces.timeline import COLLECTIVE, COMPUTE, COPY, Timeline,
 # Ranks leave a collective within 0.3 ms of each other. A larger gap is between their clocks.
 _SAME_CLOCK_US = 500.0
 _AT_ONCE_US = 1000.0
-_SLOW, _LATE = 0.015, 0.02
-_ALIKE, _CLEAR = 0.8, 0.1
+_SLOW = 0.015
+_LATE = 0.02
+_ALIKE = 0.8
+_CLEAR = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +54,8 @@ def analyze(paths: Sequence[Path], most_bytes: int = files.MOST_BYTES) -> Analys
     lead_s = lead_us.sum(axis=1) / len(steps) / 1e6
     for rank, own_s in zip(busy, lead_s.tolist(), strict=True):
         rows[rank]["lead_s"] = own_s
-    last, numbers = int(lead_s.argmin()), list(busy)
+    last = int(lead_s.argmin())
+    numbers = list(busy)
     cause, evidence = _cause(last, lines, matched, start_us)
     doubts = _doubts(lines, matched, lead_s)
     notes += doubts
@@ -91,8 +94,10 @@ def _ranked(lines: list[Timeline]) -> dict[int, Timeline]:
 
 def _describe(rank: int, line: Timeline, names: list[str]) -> Fields:
     work = line.work
-    compute, copies = work[work["kind"] == COMPUTE], work[work["kind"] == COPY]
-    steps, compute_us = max(1, len(np.unique(work["step"]))), float(compute["span_us"].sum())
+    compute = work[work["kind"] == COMPUTE]
+    copies = work[work["kind"] == COPY]
+    steps = max(1, len(np.unique(work["step"])))
+    compute_us = float(compute["span_us"].sum())
     ways = np.array([names[name][7:11] for name in copies["name"].tolist()], dtype=str)
     gap_us = copies["start_us"][1:] - (copies["start_us"] + copies["span_us"])[:-1]
     repeated = (ways[:-1] == "HtoD") & (ways[1:] == "DtoD") & (np.diff(copies["bytes"]) == 0)
@@ -206,6 +211,7 @@ def _doubts(lines: list[Timeline], matched: Any, lead_s: Floats) -> list[str]:
     least_s, next_s = np.sort(lead_s)[:2]
     if next_s - least_s <= _CLEAR * np.ptp(lead_s):
         doubts.append("another rank is nearly as late")
-    if (world := max(line.world_size or 0 for line in lines)) > len(lines):
+    world = max(line.world_size or 0 for line in lines)
+    if world > len(lines):
         doubts.append(f"these are {len(lines)} of {world} ranks, and the straggler may be another")
     return doubts

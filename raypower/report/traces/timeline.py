@@ -40,7 +40,8 @@ def reduce(path: Path, content: Content, words: dict[str, int]) -> Timeline:
     for event in content.trace_events:
         if event.ts is None or event.dur is None or not isinstance(event.name, str):
             continue
-        category, arguments = event.cat, event.args or _NO_ARGUMENTS
+        category = event.cat
+        arguments = event.args or _NO_ARGUMENTS
         if _is_on_gpu(event, category, arguments):
             on_gpu.append(event)
         elif isinstance(arguments.correlation, int):
@@ -50,9 +51,11 @@ def reduce(path: Path, content: Content, words: dict[str, int]) -> Timeline:
             # Where it is there twice, the host's is the earlier.
             steps[number] = min(steps.get(number, (np.inf, 0)), (event.ts, event.ts + event.dur))
     kinds: dict[str, int] = {}
-    rows, launched_us = [], []
+    rows = []
+    launched_us = []
     for event in on_gpu:
-        arguments, name = event.args or _NO_ARGUMENTS, event.name
+        arguments = event.args or _NO_ARGUMENTS
+        name = event.name
         stream = str(event.tid if arguments.stream is None else arguments.stream)
         kind = kinds[name] if name in kinds else kinds.setdefault(name, _kind(name))
         size = arguments.bytes if isinstance(arguments.bytes, int | float) else np.nan

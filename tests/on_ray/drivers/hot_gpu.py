@@ -5,7 +5,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raypower.devices.simulated import SimulatedGpu
 from raypower.keeper.folder import simulated_folder
-from raypower.sim.demo_gpu import PART, DemoGpu
+from raypower.sim.demo_gpu import DemoGpu
 
 # The demo's worst chip, in air that is 20 °C hotter. It is about 12% slower than the best.
 HOT = DemoGpu(inlet_c=55.0, appetite=1.1)

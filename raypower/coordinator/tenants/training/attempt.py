@@ -36,7 +36,9 @@ class Attempt:
     """Knows its ranks, joins their steps, and has the verdict that its workers are given."""
 
     def __init__(self, group: WorkerGroup, window: StepWindow, now_s: float) -> None:
-        self.id, self.world_size, self.window = group.attempt, group.world_size, window
+        self.id = group.attempt
+        self.world_size = group.world_size
+        self.window = window
         self.ranks: dict[int, Rank] = {}
         # The nodes of its ranks, by key.
         self.nodes: dict[str, NodeState] = {}
@@ -112,9 +114,11 @@ class Attempt:
                 self._problem_s = now_s
             self.ended |= member.ended
             if member.steps:
-                self.has_steps, self._stepped_s = True, now_s
+                self.has_steps = True
+                self._stepped_s = now_s
             for step in member.steps:
-                if parts := self._table.add(member.rank, step):
+                parts = self._table.add(member.rank, step)
+                if parts:
                     complete.append(parts)
         return list(filter(None, map(self._measure, complete)))
 
