@@ -104,7 +104,7 @@ class World:
         if heartbeat is None or heartbeat.node in self.cut_off:
             return
         node, site = heartbeat.node, NodeState(heartbeat.node)
-        site.hear(heartbeat, 0.0)
+        site.on_heartbeat(heartbeat, 0.0)
         standings = site.standings(self.budget_id)
         if not self.ledger.on_report(
             node, heartbeat.number, heartbeat.report.acknowledged, standings
