@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 OLD_PYTHON_ENV := .venv/oldest-python
 OLD_RAY := .venv/oldest-ray
-NEEDS_TORCH := tests/gpu tests/on_ray tests/probe tests/promises/test_surface.py tests/train/test_attach.py
+NEEDS_TORCH := tests/gpu tests/on_ray tests/probe tests/promises/test_surface.py tests/promises/test_first_release.py tests/train/test_attach.py
 
 .PHONY: install demo test test-slow test-gpu test-oldest-python test-oldest-ray lint bench wheel
 

@@ -1,5 +1,5 @@
-"""The actors, under the names by which the first release finds them on an upgraded node.
+"""The names by which a process of the first release finds raypower's code on an upgraded node.
 
-Ray sends an actor's class to a node by name, and a client asks the head node for a coordinator by
-name. Nothing else belongs here.
+Ray sends a class to a node as its name and its methods' names, and a client asks the head node
+for a coordinator by name. Nothing else belongs here.
 """

@@ -1,4 +1,4 @@
-"""See the package's docstring."""
+"""The agent actor, under its first name."""
 
 from raypower.agent.actor import NodeAgent, start_agent
 

@@ -1,10 +1,11 @@
-"""See the package's docstring."""
+"""The coordinator actor, under its first name."""
 
-from raypower.coordinator.actor import (
-    Coordinator,
-    examine_cluster,
-    replace_coordinator,
-    start_coordinator,
-)
+from raypower.coordinator import actor
+from raypower.coordinator.actor import examine_cluster, replace_coordinator, start_coordinator
 
 __all__ = ["Coordinator", "examine_cluster", "replace_coordinator", "start_coordinator"]
+
+
+class Coordinator(actor.Coordinator):
+    # Nothing calls it. Ray looks up every method that the sender's class had.
+    _summon = actor.Coordinator._start_agents

@@ -15,6 +15,7 @@ import torch
 
 from raypower import actors
 from raypower.agent.actor import start_agent
+from raypower.cluster import messages as first_names
 from raypower.config import Config
 from raypower.coordinator.actor import start_coordinator
 from raypower.devices.simulated import SimulatedGpu, occupy
@@ -44,11 +45,13 @@ def simulated_gpu() -> SimulatedGpu | None:
 
 def wrap_loop(loop: Callable[..., Any], job: JobSpec) -> Callable[..., Any]:
     """The same loop under raypower. Ray counts its parameters, so it keeps its signature."""
+    # Ray pickles the loop. It names only what every release has, so any worker can load it.
+    packed_job = pack(job)
 
     @functools.wraps(loop)
     def attached_loop(*args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
-            _begin(job, stack)
+            _begin(first_names.unpack(packed_job, first_names.JobSpec), stack)
             return loop(*args, **kwargs)
 
     return attached_loop

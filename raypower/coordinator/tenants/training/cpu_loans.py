@@ -29,7 +29,7 @@ class CpuLoans:
         self._most_per_gpu_w = config.max_slosh_w
         self._nodes = nodes
         self._ranks_on = ranks_on
-        self._lenders = {key: Lender() for key in nodes if config.mode == "cpu-slosh"}
+        self._lenders = {key: Lender() for key in ranks_on if config.mode == "cpu-slosh"}
         # The nodes whose CPUs are held for the job.
         self.held: set[str] = set()
         # The watts that the CPUs are known to have given up, which the GPUs may use.
