@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from raypower.probe.manual import mark, step, watch
     from raypower.train.attach import attach
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Config",
     "ConfigError",

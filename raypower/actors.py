@@ -6,8 +6,6 @@ from typing import Any
 
 import ray
 
-import raypower
-
 NAMESPACE = "raypower"
 COORDINATOR = "coordinator"
 # The coordinator keeps its state under this name in Ray's log folder, for the dashboard to serve.
@@ -64,10 +62,7 @@ def cause_of(error: BaseException) -> str:
     last_line = str(error).strip().rpartition("\n")[2]
     cause = f"{type(error).__name__}: {last_line}"
     if failed_to_start(error):
-        return (
-            f"an actor could not start ({cause}); if its node has an earlier raypower than "
-            f"{raypower.__version__}, or none, upgrade that node"
-        )
+        return f"an actor could not start ({cause}); check that its node has raypower installed"
     return cause
 
 

@@ -1,6 +1,5 @@
 """The agent actor: one on each node that has a worker, or that the coordinator has work for."""
 
-import functools
 import logging
 import socket
 import threading
@@ -10,6 +9,7 @@ from typing import Any
 import psutil
 
 from raypower import actors
+from raypower.actor_shells import agent_shell
 from raypower.agent.gauges import DeviceGauges
 from raypower.agent.node import Node
 from raypower.devices import simulated
@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 _STARTING_HEARTBEAT_S = 0.25
 # An idle actor keeps the autoscaler from removing its node.
 _IDLE_EXIT_S = 15.0
+_SHELL = agent_shell()
 
 
 class NodeAgent:
@@ -90,7 +91,7 @@ class NodeAgent:
         return client.ask(home, request)
 
 
-def start_agent(key: str, start_coordinator: Any) -> Any:
+def start_agent(key: str) -> Any:
     """A handle to a node's agent, which is started if it is missing."""
-    start = functools.partial(actors.get_or_start, NodeAgent, f"agent-{key}", max_restarts=0)
-    return start(NodeKey.parse(key).node_id, key, start_coordinator)
+    node_id = NodeKey.parse(key).node_id
+    return actors.get_or_start(_SHELL, f"agent-{key}", node_id, key, max_restarts=0)

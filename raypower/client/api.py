@@ -87,7 +87,7 @@ def _check_no_keeper_has_budgets(line: Line) -> None:
 
 def change_budget(line: Line, level: str, watts: object, wall: bool, wait_s: float) -> list[Fields]:
     """Returns the budgets of that level, once they are in force or the time is up."""
-    job = command(line, commands.SetBudget(level, watts, bool(wall))).get("job")
+    job = command(line, commands.SetBudget(level, watts, wall)).get("job")
     named = f"job:{job}" if job else level
     now = await_state(line, lambda now: is_in_force(now, named), wait_s)
     return budgets_of(now, named)

@@ -14,7 +14,7 @@ REQUEST_VARIABLE = "RAYPOWER_REQUEST"
 ANSWER_MARK = "raypower-answer "
 
 _TIMEOUT_S = 60.0
-_UPGRADE_HEAD = "it could not start, so upgrade raypower on the head node to this client's release"
+_INSTALL = "it could not start; check that the head node has raypower installed"
 _UPGRADE_NODE = "upgrade its raypower, if that is earlier than the coordinator's"
 
 
@@ -32,7 +32,7 @@ def send(request: dict[str, Any]) -> dict[str, Any]:
     except (ValueError, ImportError) as error:
         return {"error": str(error)}
     except ray.exceptions.RayError as error:
-        remedy = _UPGRADE_HEAD if getattr(error, "actor_init_failed", False) else "try again"
+        remedy = _INSTALL if getattr(error, "actor_init_failed", False) else "try again"
         return {"error": f"the coordinator does not answer ({type(error).__name__}); {remedy}"}
     deadline_s = time.monotonic() + _TIMEOUT_S
     for node, task in answer.get("nodes", {}).items():

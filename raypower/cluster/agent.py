@@ -1,5 +1,5 @@
 """The agent actor, under its first name."""
 
-from raypower.agent.actor import NodeAgent, start_agent
+from raypower.agent.actor import NodeAgent
 
-__all__ = ["NodeAgent", "start_agent"]
+__all__ = ["NodeAgent"]

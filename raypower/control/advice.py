@@ -35,9 +35,10 @@ class Advisor:
         self._still_steps += 1
         if before_w is None or tuned_w is before_w or np.abs(tuned_w - before_w).max() < 1:
             return
-        if self._untuned_s is None:
-            # After a short warm-up, the only steps to go by are those of cold GPUs.
-            self._untuned_s = float(np.median(self._steps_s)) * (len(self._steps_s) == _STEPS)
+        is_first_move = self._move_w is None
+        # After a short warm-up, the only steps to go by are those of cold GPUs, so none are.
+        if is_first_move and len(self._steps_s) == _STEPS:
+            self._untuned_s = float(np.median(self._steps_s))
         last_w = self._move_w
         self._move_w = tuned_w - before_w
         self._still_steps = 0
@@ -56,19 +57,21 @@ class Advisor:
     def advice(self) -> list[str]:
         config = self._config
         advice = []
-        adaptive = config.policy == "adaptive"
+        is_papers_rule = config.policy == "lit-silicon"
         allowed = self._allowed
         if self._slow_steps >= _PATIENCE:
             beyond = f", by more than the {100 * allowed:g}% allowed" if allowed else ""
             remedy = "lower max_slowdown or raise min_cap_w" if allowed else "raise min_cap_w"
-            remedy = remedy if adaptive else "raise min_cap_w, or set policy to adaptive"
+            if is_papers_rule:
+                remedy = "raise min_cap_w, or set policy to adaptive"
             advice.append(
                 f"steps are slower than before the caps moved{beyond}. "
                 f"If neither the job nor its budget has changed, {remedy}"
             )
         if sum(self._reversals) >= _REVERSALS and self._still_steps < 10 * _STEPS:
-            remedy = "raise min_cap_w" if adaptive else "lower max_inc_w or raise window"
+            remedy = "lower max_inc_w or raise window" if is_papers_rule else "raise min_cap_w"
             advice.append(f"the caps swing back and forth; {remedy}")
-        if not adaptive and config.mode == "gpu-red" and "max_slowdown" in config.model_fields_set:
+        has_bound = config.mode == "gpu-red" and "max_slowdown" in config.model_fields_set
+        if is_papers_rule and has_bound:
             advice.append("the lit-silicon policy evens out the pace, and ignores max_slowdown")
         return advice

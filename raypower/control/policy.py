@@ -1,4 +1,8 @@
-"""What a controller asks of a policy. To add one, implement this and list it in `controller`."""
+"""What a controller asks of a policy.
+
+To add one, implement `Policy` and list it in `controller.POLICIES`. Then add its name to the
+`policy` setting in `config/job.py`, and to the `--policy` option in `cli/simulate.py`.
+"""
 
 from typing import NamedTuple, Protocol
 

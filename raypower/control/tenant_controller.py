@@ -136,7 +136,9 @@ class TenantController(Controller):
         # gpu-red keeps room for its baseline: a share that followed its caps would ratchet down.
         if self._config.mode != "gpu-red":
             wish_w = self._policy.wish_w(own)
-            if wish_w is None and self._start_w is not None and self._config.policy == "adaptive":
+            # The paper's rule never states a wish. Any other policy will, once it has seen steps.
+            will_wish = self._config.policy != "lit-silicon"
+            if wish_w is None and will_wish and self._start_w is not None:
                 wish_w = own.fit(self._start_w)
         wish_w = own.fit(self._found_w) if wish_w is None else wish_w
         return Demand(

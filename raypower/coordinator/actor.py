@@ -13,6 +13,7 @@ import msgspec
 import ray
 
 from raypower import actors
+from raypower.actor_shells import coordinator_shell
 from raypower.actors import COORDINATOR, STATE_FILE
 from raypower.config import ConfigError
 from raypower.coordinator import change_log, gpu_names, run_records, store, view
@@ -37,6 +38,7 @@ _IDLE_EXIT_S = 300.0
 _TICK_S = 0.5
 # The share of its time that it gives to each of its chores, however large the cluster.
 _CHORE_SHARE = 0.025
+_SHELL = coordinator_shell()
 
 
 class Coordinator:
@@ -58,7 +60,7 @@ class Coordinator:
         self._arbiter = Arbiter(file, time.time_ns() // 1000, self._used_s)
         self._gauges = ClusterGauges()
         self._state_path = logs / STATE_FILE
-        self._agents = AgentStarter(start_coordinator)
+        self._agents = AgentStarter()
         # What is imported lives for good, and heartbeats make many objects but no cycles.
         gc.freeze()
         gc.set_threshold(100_000, 10, 10)
@@ -170,13 +172,11 @@ def start_coordinator(starter: str = "") -> Any:
         return ray.get_actor(COORDINATOR, namespace=actors.NAMESPACE)
     except ValueError:
         head = max(actors.live_nodes(), key=lambda n: "node:__internal_head__" in n["Resources"])
-        return actors.get_or_start(
-            Coordinator, COORDINATOR, head["NodeID"], starter, max_restarts=-1
-        )
+        return actors.get_or_start(_SHELL, COORDINATOR, head["NodeID"], starter, max_restarts=-1)
 
 
 def replace_coordinator() -> Any:
-    """End the coordinator, and start one with the caller's code. An agent may get in first."""
+    """End the coordinator, and start one with its node's code. An agent may get in first."""
     starter = secrets.token_hex(8)
     request = commands.as_request(commands.Identify())
     for _ in range(5):

@@ -1,7 +1,7 @@
 """Starts the agents of nodes that have no worker to do it."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import ray
@@ -17,8 +17,7 @@ _MOST_WARNINGS = 5
 class AgentStarter:
     """It never waits for an agent. It looks at a call's outcome when the next one is due."""
 
-    def __init__(self, start_coordinator: Callable[[], Any]) -> None:
-        self._start_coordinator = start_coordinator
+    def __init__(self) -> None:
         self._lock = threading.Lock()
         # By node key: when the last call was made, and its result to come.
         self._calls: dict[str, tuple[float, Any]] = {}
@@ -37,7 +36,7 @@ class AgentStarter:
                 failure = _failure_of(self._calls[key][1]) if key in self._calls else None
                 if failure:
                     failures[key] = failure
-                calls[key] = (now_s, start_agent(key, self._start_coordinator).summon.remote())
+                calls[key] = (now_s, start_agent(key).summon.remote())
             self._calls = calls
             self._failures = failures
 

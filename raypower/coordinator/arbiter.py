@@ -115,20 +115,22 @@ class Arbiter:
             if job.has_driver or now_s >= self._drivers_awaited_s:
                 reply.assignments[group.attempt] = job.on_workers(node, group, now_s)
                 tenants.append(job)
-        tree = self.administration
-        if tree and tree.is_simulated != node.is_simulated:
-            tree = None
-        node.was_asked = tree is not None
-        if tree:
-            tenants.append(tree.unmanaged)
-            reply.inventory = tree.config.simulated_gpus if node.is_simulated else 0
-            reply.adopt = tree.unmanaged.to_adopt(node)
+        administration = self.administration
+        if administration and administration.is_simulated != node.is_simulated:
+            administration = None
+        node.was_asked = administration is not None
+        if administration:
+            tenants.append(administration.unmanaged)
+            reply.inventory = administration.config.simulated_gpus if node.is_simulated else 0
+            reply.adopt = administration.unmanaged.to_adopt(node)
         if heartbeat.report:
             reply.grant = self._grant(node, tenants)
         elif heartbeat.keeper_error:
             reply.grant = self.ledger.latest(node.key)
         reply.ask_keeper = node.key in self.disk.watched
-        reply.stay = reply.ask_keeper or (tree is not None and tree.needs_agent(node.key))
+        reply.stay = reply.ask_keeper or (
+            administration is not None and administration.needs_agent(node.key)
+        )
         gpu_names.unqualify(reply)
         return reply
 
@@ -162,7 +164,7 @@ class Arbiter:
         self.census = census
 
     def tick(self, now_s: float) -> list[str]:
-        """Called about once a second. Returns the nodes whose agents must be started or woken."""
+        """Called about twice a second. Returns the nodes whose agents must be started or woken."""
         self._ticked_s = now_s
         for job in self._jobs.values():
             job.tick(now_s)
@@ -173,12 +175,12 @@ class Arbiter:
         self._enrol(alive, self.census)
         self._retire(self.census, now_s)
         needed = [key for key in self.unwatched(now_s) if membership.is_in_ray(key, self.census)]
-        tree = self.administration
-        if tree:
-            tree.set_alive(alive)
-            if now_s - self._budget_id_changed_s > SILENCE_S or self._has_caught_up(tree):
-                tree.share_out(self.tenants(), now_s)
-            needed += tree.agents_needed(alive, now_s)
+        administration = self.administration
+        if administration:
+            administration.set_alive(alive)
+            if now_s - self._budget_id_changed_s > SILENCE_S or self._has_caught_up(administration):
+                administration.share_out(self.tenants(), now_s)
+            needed += administration.agents_needed(alive, now_s)
         return list(dict.fromkeys(needed))
 
     def awaited(self) -> list[str]:
@@ -194,13 +196,13 @@ class Arbiter:
 
         return sorted(filter(is_overdue, self.disk.watched))
 
-    def _has_caught_up(self, tree: Administration) -> bool:
+    def _has_caught_up(self, administration: Administration) -> bool:
         """Until every node and job has answered, the watts would be shared out wrongly."""
         steered = {job.steering.owner for job in self._jobs.values() if job.steering}
         owners = {owner for node in self.nodes.values() for owner in node.owners()}
         if self.awaited() or any(map(Owner.parse, owners - steered)):
             return False
-        return all(map(self._is_up_to_date, tree.members))
+        return all(map(self._is_up_to_date, administration.members))
 
     def _is_up_to_date(self, key: str) -> bool:
         node = self.nodes.get(key)
@@ -315,8 +317,8 @@ class Arbiter:
         self._missed_s = {key: self._missed_s.get(key, now_s) for key in missing}
         if not missing:
             return
-        tree = self.administration
-        after_s = tree.config.forget_after_s if tree else _FORGET_AFTER_S
+        administration = self.administration
+        after_s = administration.config.forget_after_s if administration else _FORGET_AFTER_S
         gpus = {key: membership.gpus_of(key, self.ledger, members) for key in missing}
         passed_on = membership.successions(gpus, self._missed_s, self.nodes, members)
         expired = [key for key in missing if now_s - self._missed_s[key] >= after_s]

@@ -125,6 +125,7 @@ def _describe_use(
 
 
 def _set_status(budget: BudgetState, shortfall_w: float, why: list[str]) -> None:
+    """`why` has only reasons to doubt that the budget holds, so any one makes it pending."""
     budget["status"] = "pending" if why else "in-force"
     budget["shortfall_w"] = float(shortfall_w)
     budget["why"] = why

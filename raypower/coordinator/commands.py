@@ -187,7 +187,7 @@ class Commands:
         if config.mode != "observe" and gpus:
             # It raises if these GPUs cannot meet the new settings.
             Bounds(config, gpus)
-        # A job that was refused control may try again, under a new name.
+        # A job that was refused control may try again, in a new turn.
         verdict = job.attempt.verdict if job.attempt else None
         is_off = job.config.mode == "observe" or bool(verdict and not verdict.controlled)
         changes = job.changes.followed_by(

@@ -47,7 +47,7 @@ class Saved(Struct, kw_only=True, frozen=True):
     format: int = FORMAT
     epoch: int = 0
     budget_id: str | None = field(name="regime", default=None)
-    past_budget_ids: list[str] = []
+    past_budget_ids: list[str] = field(name="past_regimes", default_factory=list)
     cluster: dict[str, Any] = {}
     members: dict[str, Member] = {}
     # Nodes that have left, whose keepers may still hold lowered caps, oldest first.

@@ -58,7 +58,7 @@ def train_loop(settings: dict[str, Any]) -> float:
         # A real host runs ahead of its GPU, whose next work starts as the collective ends.
         pace.start_step()
         optimizer.step()
-    if settings["log_folder"]:
+    if settings.get("log_folder"):
         Path(settings["log_folder"], f"steps-{rank}").write_text(json.dumps(pace.log))
     return loss.item()
 

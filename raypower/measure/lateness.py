@@ -50,7 +50,7 @@ class MeasuredStep:
         return Lateness(own_s / usual_s - 1, total_s) if (usual_s > 0).all() else None
 
     @cached_property
-    def held(self) -> Flags:
+    def host_delayed(self) -> Flags:
         """The GPUs that their hosts started late."""
         if self.marks_s.shape[1] < 2:
             return np.zeros(len(self.marks_s), dtype=bool)

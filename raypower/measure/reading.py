@@ -18,14 +18,14 @@ _ABSURD = 1e9
 class Reading:
     """One usable step. Hints are NaN where they are missing.
 
-    `held` marks the GPUs that their hosts started late, whose `lateness` says nothing of speed.
+    `host_delayed` marks the GPUs that started late, whose `lateness` says nothing of their speed.
     """
 
     step: int
     step_s: float
     cap_w: Floats
     lateness: Floats
-    held: Flags
+    host_delayed: Flags
     arrival_s: Floats
     power_w: Floats
     clock_mhz: Floats
@@ -49,16 +49,18 @@ def read(step: MeasuredStep) -> Reading | None:
         return None
     if step.lateness is None:
         return None
-    return _reading(step.sample, step.lateness.by_gpu, step.lateness.total_s, step.held)
+    return _reading(step.sample, step.lateness.by_gpu, step.lateness.total_s, step.host_delayed)
 
 
 def read_unmarked(sample: Sample) -> Reading | None:
     """Only the step's time and the sensors, as if all GPUs had arrived together."""
     lateness = np.zeros(np.shape(sample.cap_w))
-    return _reading(sample, lateness, sample.step_s, held=lateness.astype(bool))
+    return _reading(sample, lateness, sample.step_s, host_delayed=lateness.astype(bool))
 
 
-def _reading(sample: Sample, lateness: Floats, total_s: float, held: Flags) -> Reading | None:
+def _reading(
+    sample: Sample, lateness: Floats, total_s: float, host_delayed: Flags
+) -> Reading | None:
     cap_w = _positive(sample.cap_w, len(lateness))
     if np.isnan(cap_w).any() or not 0 < sample.step_s < _ABSURD:
         return None
@@ -67,7 +69,7 @@ def _reading(sample: Sample, lateness: Floats, total_s: float, held: Flags) -> R
         step_s=sample.step_s,
         cap_w=cap_w,
         lateness=lateness,
-        held=held,
+        host_delayed=host_delayed,
         arrival_s=(1 + lateness) * total_s,
         power_w=_positive(sample.power_w, len(cap_w)),
         clock_mhz=_positive(sample.clock_mhz, len(cap_w)),

@@ -30,12 +30,12 @@ class Up(Command, frozen=True):
 
 
 class SetBudget(Command, frozen=True):
-    """`watts` is as the user wrote it, or None for no limit."""
+    """`watts` is as the user wrote it, or None for no limit. `wall` is any truth value."""
 
     verb = "budget"
     level: str
     watts: Any
-    wall: bool = False
+    wall: Any = False
 
 
 class SetMode(Command, frozen=True):

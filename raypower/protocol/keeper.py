@@ -47,7 +47,7 @@ class Request(Struct, kw_only=True):
     inventory: bool = False
     restore: bool = False
     force: bool = False
-    ended_budget_ids: Annotated[list[str], _Few] = []
+    ended_budget_ids: Annotated[list[str], _Few] = field(name="ended_regimes", default_factory=list)
 
 
 class Hold(Struct, kw_only=True, gc=False):

@@ -163,7 +163,7 @@ class Reply(Struct, kw_only=True):
     adopt: list[str] = []
     stay: bool = False
     ask_keeper: bool = False
-    ended_budget_ids: list[str] = []
+    ended_budget_ids: list[str] = field(name="ended_regimes", default_factory=list)
 
 
 class Announcement(Struct, kw_only=True):

@@ -4,7 +4,7 @@ import csv
 import re
 
 import numpy as np
-from charset_normalizer import from_bytes
+import webencodings
 
 from raypower import quantities
 from raypower.sim.parts import Curve, Part
@@ -16,8 +16,6 @@ _WORDS = {
     "throughput": ("throughput", "speed", "token", "sample"),
     "draw": ("draw", "power"),
 }
-# Those in which spreadsheets save a CSV file.
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _DELIMITERS = ",;\t|"
 _USUAL_SPREAD = 0.042
 _USUAL_MHZ = 1500.0
@@ -27,7 +25,10 @@ def part_from(content: bytes) -> Part:
     """Raises `ValueError` with the line and the cause. Rows for one cap are averaged."""
     if len(content) > MOST_BYTES:
         raise ValueError(f"a sweep may have {MOST_BYTES >> 20} MiB, and this is larger")
-    points = np.array(_points(_text(content).splitlines())).reshape(-1, 3)
+    text, _ = webencodings.decode(content, "utf-8", errors="replace")
+    # In a number, the one character that a legacy code page adds is a no-break space.
+    lines = text.replace("\N{REPLACEMENT CHARACTER}", " ").splitlines()
+    points = np.array(_points(lines)).reshape(-1, 3)
     caps_w = np.unique(points[:, 0])
     if len(caps_w) < 3:
         raise ValueError(f"a sweep needs at least 3 different caps, and this has {len(caps_w)}")
@@ -42,13 +43,6 @@ def part_from(content: bytes) -> Part:
         raise ValueError("the throughput falls as the cap rises; give work per second, not time")
     curve = Curve.measured(caps_w, throughput, draw_w)
     return Part("your sweep", float(caps_w[0]), float(caps_w[-1]), _USUAL_MHZ, curve, _USUAL_SPREAD)
-
-
-def _text(content: bytes) -> str:
-    text = from_bytes(content, cp_isolation=_ENCODINGS, threshold=1).best()
-    if text is None:
-        raise ValueError("it is not a CSV file in UTF-8, UTF-16 or Windows-1252")
-    return str(text)
 
 
 def _points(lines: list[str]) -> list[list[float]]:

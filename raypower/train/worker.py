@@ -17,7 +17,6 @@ from raypower import actors
 from raypower.agent.actor import start_agent
 from raypower.cluster import messages as first_names
 from raypower.config import Config
-from raypower.coordinator.actor import start_coordinator
 from raypower.devices.simulated import SimulatedGpu, occupy
 from raypower.keeper.folder import simulated_folder
 from raypower.keeper.process import current_process
@@ -95,7 +94,7 @@ def _join(job: JobSpec, stack: ExitStack) -> str | None:
         device=device_id,
     )
     key = str(NodeKey(node_id, is_simulated=config.devices == "simulated"))
-    agent = actors.Link(functools.partial(start_agent, key, start_coordinator))
+    agent = actors.Link(functools.partial(start_agent, key))
 
     def post(batch: Batch) -> Receipt:
         return unpack(agent.call("post", pack(batch)), Receipt)

@@ -1,11 +1,14 @@
 """Ray pickles code by name, so mixed releases work only while these names are found."""
 
 import pickletools
+import subprocess
+import sys
 from pkgutil import resolve_name
 
 import pytest
 from ray import cloudpickle
 
+from raypower.actor_shells import agent_shell, coordinator_shell
 from raypower.protocol.messages import JobSpec
 from raypower.train.worker import wrap_loop
 
@@ -36,3 +39,10 @@ def test_an_attached_loop_names_only_modules_that_the_first_release_has():
     texts = {text for _, text, _ in pickletools.genops(cloudpickle.dumps(loop))}
     modules = {text for text in texts if isinstance(text, str) and text.startswith("raypower.")}
     assert modules == {"raypower.cluster.messages", "raypower.train", "raypower.train.worker"}
+
+
+@pytest.mark.parametrize("shell", [coordinator_shell, agent_shell])
+def test_a_caller_can_load_an_actors_class_whichever_raypower_it_has(shell):
+    load = "import pickle, sys; sys.modules['raypower'] = None; pickle.load(sys.stdin.buffer)"
+    loaded = subprocess.run([sys.executable, "-c", load], input=cloudpickle.dumps(shell()))
+    assert loaded.returncode == 0

@@ -51,7 +51,7 @@ def test_the_saved_budgets_spare_copy_opens_whole(tmp_path):
     """It is of format 1, with the fields that have been added to that format."""
     path = shutil.copy(HERE / "coordinator-1.spare", tmp_path / "coordinator.spare")
     stored = json.loads(path.read_text())
-    assert all(stored[field] for field in ("past_budget_ids", "departed", "watched", "warm_starts"))
+    assert all(stored[field] for field in ("past_regimes", "departed", "watched", "warm_starts"))
     assert _has_all(msgspec.to_builtins(SavedFile(tmp_path).load()), stored)
 
 

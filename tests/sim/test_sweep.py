@@ -19,6 +19,8 @@ def test_the_curve_goes_through_the_points():
     [
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace(",", "\t").encode("utf-16"),
+        *(CLEAN.replace("9650", "9\xa0650").encode(code) for code in ("cp1252", "utf-8")),
+        f"# 電力測定\n{CLEAN}".encode("shift_jis"),
         CLEAN.replace(",", ";").replace(".", ",").encode(),
         b"Sweep \xe9t\xe9,,,\n\nPower (W),note,Tokens/s,Power limit\n655 W,,9650,700\n,,,\n"
         b'397,x,"7,050.5",400\n494,,8400,0.5 kW\n',

@@ -5,8 +5,8 @@ import numpy as np
 from raypower.arrays import Flags, Floats
 from raypower.measure.reading import Reading
 
-# A cap this far above the mean draw may still clip bursts. It is farther if no throttle reason
-# says that the cap is idle.
+# A cap this far above the mean draw may still clip bursts. The wider margin applies when
+# throttle reasons are missing, thermal or external.
 _ABOVE_DRAW = 1.04
 _ABOVE_DRAW_NO_REASONS = 1.12
 # A raise is judged once it is this large in ln(cap), and useless under this elasticity.
@@ -14,6 +14,8 @@ _JUDGED_RAISE = 0.05
 _USELESS = 0.04
 _JUDGED_STEPS = 3
 _FIRST_RETRY_STEPS = 40
+# The rows of the means that it keeps.
+_CAP, _DRAW, _CLOCK, _ARRIVAL, _TEMP = range(5)
 
 
 class Headroom:
@@ -26,7 +28,7 @@ class Headroom:
         self._useful_w: Floats = np.full(count, np.inf)
         self._retry_step = np.zeros(count)
         self._retry_after_steps = np.full(count, float(_FIRST_RETRY_STEPS))
-        # Rows: cap, draw, clock, arrival, temperature. Means since the caps last changed.
+        # Means since the caps last changed.
         self._now: Floats = np.full((5, count), np.nan)
         self._before_raise: Floats = self._now.copy()
         self._steps = 0
@@ -36,11 +38,11 @@ class Headroom:
             [reading.cap_w, reading.power_w, reading.clock_mhz, reading.arrival_s, reading.temp_c]
         )
         if moved:
-            rising = reading.cap_w >= self._now[0]
+            rising = reading.cap_w >= self._now[_CAP]
             self._tested |= (
                 ~rising & (reading.cap_w <= 1.02 * self.reach_w) & (self.reach_w < np.inf)
             )
-            fresh = rising & np.isnan(self._before_raise[0])
+            fresh = rising & np.isnan(self._before_raise[_CAP])
             self._before_raise[:, fresh] = self._now[:, fresh]
             self._before_raise[:, ~rising] = np.nan
             self._steps = 0
@@ -60,18 +62,18 @@ class Headroom:
 
     def _guess_reach(self, reading: Reading, has_reasons: Flags, capped: Flags) -> None:
         free = has_reasons & ~reading.throttled_by("thermal", "external")[1]
-        guess_w = self._now[1] * np.where(free, _ABOVE_DRAW, _ABOVE_DRAW_NO_REASONS)
+        guess_w = self._now[_DRAW] * np.where(free, _ABOVE_DRAW, _ABOVE_DRAW_NO_REASONS)
         idle = (guess_w < reading.cap_w) & ~capped & ~self._tested
         self.reach_w = np.where(idle, guess_w, np.inf)
 
     def _judge_raises(self, step: int, lacks_reasons: Flags, last: Flags, noise: float) -> None:
-        cap, _, clock, arrival, _ = np.log(self._now / self._before_raise)
+        cap, clock, arrival = np.log(self._now / self._before_raise)[[_CAP, _CLOCK, _ARRIVAL]]
         # With no clock to go by, only a GPU that waits for no other shows its own speed.
         gained = np.where(np.isnan(clock) & last, 2 * np.sqrt(noise / self._steps) - arrival, clock)
-        heating = self._now[4] - self._before_raise[4] > 3
+        heating = self._now[_TEMP] - self._before_raise[_TEMP] > 3
         judged = (cap > _JUDGED_RAISE) & lacks_reasons
         useless = judged & (gained < _USELESS * cap) & ~heating
-        self._useful_w[useless] = self._before_raise[0, useless]
+        self._useful_w[useless] = self._before_raise[_CAP, useless]
         # Something else may have slowed it just then, so it is tried again, ever more seldom.
         self._retry_step[useless] = step + self._retry_after_steps[useless]
         self._retry_after_steps[useless] *= 4

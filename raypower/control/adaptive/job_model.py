@@ -81,7 +81,7 @@ class JobModel:
     def learn(self, reading: Reading, at_baseline: bool, baseline_w: Floats) -> Surprises | None:
         """Returns None for an outlier, such as a checkpoint, from which nothing is learned."""
         is_outlier = self.slowdown.is_outlier(reading.step_s, at_baseline)
-        kind = self._outliers.classify(held=bool(reading.held.any()), outlier=is_outlier)
+        kind = self._outliers.classify(held=bool(reading.host_delayed.any()), outlier=is_outlier)
         if kind is StepKind.OUTLIER:
             return None
         deepest_cut = self.deepest_cut(baseline_w)
@@ -104,14 +104,14 @@ class JobModel:
         is_last = pace.lateness >= pace.lateness.max() - math.sqrt(pace.noise)
         useful_w = self._headroom.update(reading, is_last, pace.noise)
         # The lateness of a GPU that its host holds back is no reason to give it watts.
-        return np.where(reading.held, np.minimum(useful_w, reading.cap_w), useful_w)
+        return np.where(reading.host_delayed, np.minimum(useful_w, reading.cap_w), useful_w)
 
     def planner(self, bounds: Bounds, caps_w: Floats, useful_w: Floats, gain: float) -> Planner:
         return Planner(copy.copy(self.pace), bounds, caps_w, useful_w, self._headroom.reach_w, gain)
 
     def _learn_pace(self, reading: Reading) -> int | None:
         """Returns the GPU that stands out most among those that have changed pace."""
-        changed = self.pace.learn(reading.lateness, ~reading.held)
+        changed = self.pace.learn(reading.lateness, ~reading.host_delayed)
         if not changed.any():
             return None
         return int(np.where(changed, np.abs(self.pace.lateness), -1).argmax())

@@ -53,7 +53,7 @@ class Planner:
 
     def fastest_w(self) -> Floats:
         """The budgets' watts where they shorten the step most. Those that can't stay unspent."""
-        best, worst = self._pace_range
+        best, worst = self._target_range
         caps_w = self.bounds.limits.fill(self._caps_at_w, best, worst)
         ample = _AMPLE_LEAD + self.pace.z_limit * math.sqrt(
             self.pace.noise + self.pace.variance.max()
@@ -61,11 +61,11 @@ class Planner:
         # A GPU that is only held back by the stride will go on, and the others must be ready.
         further_w = np.where(caps_w >= self._range_w[1], self._highest_w, caps_w)
         unhurried = float(self.lateness(further_w).max()) - ample
-        return np.minimum(caps_w, self._caps_at_w(self._pulled(unhurried)))
+        return np.minimum(caps_w, self._caps_at_w(self._damped_target(unhurried)))
 
     def thriftiest_w(self, room: float, elasticity: float, crowding: float) -> Floats:
         """The lowest caps that add no more than `room` to ln(step time)."""
-        best, worst = self._pace_range
+        best, worst = self._target_range
         most_w = self.bounds.limits.fill(self._caps_at_w, best, worst)
         for _ in range(16):
             middle = (best + worst) / 2
@@ -112,17 +112,17 @@ class Planner:
         return np.clip(self._biting_w / stride, floor_w, highest_w), highest_w
 
     @cached_property
-    def _pace_range(self) -> tuple[float, float]:
+    def _target_range(self) -> tuple[float, float]:
         span = self.pace.slope * (_STRIDE + float(np.log(self.caps_w / self._biting_w).max()))
         lateness = self.gain * self.pace.lateness
         return float(lateness.min()) - span, float(lateness.max()) + span
 
-    def _pulled(self, lateness: float) -> Floats:
-        """The pace at which each GPU would end up with this lateness, however damped."""
+    def _damped_target(self, lateness: float) -> Floats:
+        """The target that brings each GPU to this lateness, given that `gain` damps its move."""
         return np.asarray(lateness - (1 - self.gain) * self.pace.lateness)
 
-    def _caps_at_w(self, pace: Floats | float) -> Floats:
-        change = (self.gain * self.pace.lateness - pace) / self.pace.slope
+    def _caps_at_w(self, target: Floats | float) -> Floats:
+        change = (self.gain * self.pace.lateness - target) / self.pace.slope
         lowest_w, highest_w = self._range_w
         return np.minimum(
             np.maximum(self._biting_w * np.exp(np.minimum(change, 3)), lowest_w), highest_w

@@ -3,8 +3,13 @@
 A tenant states its demand, is given shares, and says which caps it wants. The ledger then grants
 those caps in an order that keeps every budget.
 
-A new kind of tenant implements `Tenant` in a module of this package. The arbiter creates it when
-it is first heard of, and lists it in `Arbiter.tenants`.
+A new kind of tenant implements `Tenant` in a module of this package. The budget tree and the ledger
+then need no change. How it is heard of and how it ends are its own, and these places follow them:
+
+- `Arbiter.on_heartbeat` hands it its news, and adds it to those whose caps go into the grant;
+- `Arbiter.tenants` lists it, so that it gets shares;
+- `Arbiter.tick`, `_has_caught_up` and `_retire` tell it of time, and of nodes that come and go;
+- `Commands.restore` makes it let go of its GPUs, and `view.describe` shows it.
 """
 
 from collections.abc import Collection, Mapping, Sequence

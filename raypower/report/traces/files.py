@@ -66,11 +66,7 @@ def load(path: Path, most_bytes: int = MOST_BYTES) -> Content:
     except msgspec.ValidationError as error:
         raise TraceError(f"{path}: it is not a profiler trace ({error})") from None
     except (msgspec.DecodeError, RecursionError) as error:
-        cause = (
-            "it is cut short"
-            if "truncated" in str(error)
-            else f"it is not a profiler trace ({error})"
-        )
+        cause = f"it is cut short, or it is not a profiler trace ({error})"
         raise TraceError(f"{path}: {cause if text else 'it is empty'}") from None
     if not any(event.ph and event.ts is not None for event in content.trace_events):
         raise TraceError(f"{path}: it is not a profiler trace, as it has no timed event")

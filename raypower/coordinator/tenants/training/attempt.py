@@ -48,7 +48,7 @@ class Attempt:
         self.verdict: Verdict | None = None
         # What was left of `max_slowdown`, if it ended under control.
         self.unspent_slowdown: float | None = None
-        # Why it can never be controlled.
+        # Why its steps cannot be used for tuning.
         self.problem: str | None = None
         # Whether an earlier coordinator had it under control.
         self.inherited = False

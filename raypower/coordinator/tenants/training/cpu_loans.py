@@ -40,7 +40,7 @@ class CpuLoans:
 
     def on_step(self, step: MeasuredStep) -> None:
         for key, lender in self._lenders.items():
-            lender.see_step(bool(step.held[self._ranks_on[key]].any()))
+            lender.see_step(bool(step.host_delayed[self._ranks_on[key]].any()))
 
     def update_held(self) -> bool:
         """Returns whether `held` has changed."""

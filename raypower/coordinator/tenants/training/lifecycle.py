@@ -15,7 +15,8 @@ class State(Enum):
     CLAIMING = auto()
     # Every GPU is held. The workers wait until it has its shares, and its caps fit its budgets.
     FITTING = auto()
-    # The workers train, and raypower steers their caps.
+    # The workers train, and raypower steers their caps. If their steps become unusable, a job
+    # that has a budget stays here to keep it, at its baseline, and users see it as `observing`.
     CONTROLLED = auto()
     # They train, and the mode changed while a GPU was not held. No cap moves until it is again.
     RECLAIMING = auto()
@@ -31,7 +32,8 @@ class Event(Enum):
     GPU_NOT_HELD = auto()
     CAPS_FIT = auto()
     CONTROL_GIVEN_UP = auto()
-    # A command has set the mode to `observe`, or back from it. The workers get a new verdict.
+    # A command has set the mode to `observe`, or asks for control of a job that has none.
+    # Either way the job is CLAIMING, and shows as `starting`, until its workers' next heartbeat.
     VERDICT_WITHDRAWN = auto()
     WORKERS_EXITED = auto()
 
