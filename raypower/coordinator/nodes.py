@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from raypower.budget.ledger import Standing
-from raypower.protocol.grants import HEARTBEAT_S
+from raypower.protocol.grants import HEARTBEAT_S, Seat
 from raypower.protocol.ids import ANOTHER_CLIENT, CLUSTER, NodeKey, loan_id
 from raypower.protocol.keeper import DeviceReport, Report
 from raypower.protocol.messages import Heartbeat
@@ -47,7 +47,8 @@ class NodeState:
     inventory_w: dict[str, float | None] | None = None
     # Whether the last reply asked it to list its GPUs.
     was_asked: bool = False
-    _claim_failing_s: dict[tuple[str, str], float] = field(default_factory=dict)
+    _claim_failing_s: dict[Seat, float] = field(default_factory=dict)
+    _last_refusals: dict[Seat, str] = field(default_factory=dict)
     _keeper_failing_s: float = math.inf
 
     @cached_property
@@ -153,12 +154,19 @@ class NodeState:
         self.devices = report.devices
         if is_returned:
             self.devices[loan] = DeviceReport(cap_w=0.0, range_w=(0.0, 0.0))
-        self._claim_failing_s = {s: self._claim_failing_s.get(s, now_s) for s in report.retryable}
-        final = {
-            seat: why
-            for seat, why in report.refused
-            if now_s - self._claim_failing_s.get(seat, -math.inf) >= RETRY_S
-        }
+        self._take_refusals(report, now_s)
+
+    def _take_refusals(self, report: Report, now_s: float) -> None:
+        """A claim that may succeed later is retried for `RETRY_S`, and once for each new cause."""
+        failing_s = {seat: self._claim_failing_s.get(seat, now_s) for seat in report.retryable}
+        final = {}
+        for seat, why in report.refused:
+            has_lasted = now_s - failing_s.get(seat, now_s) >= RETRY_S
+            is_repeated = self._last_refusals.get(seat) == why
+            if seat not in failing_s or (has_lasted and is_repeated):
+                final[seat] = why
+        self._claim_failing_s = failing_s
+        self._last_refusals = dict(report.refused)
         if final:
             self.refused_s = now_s
             self.refused = dict(list(self.refused.items())[-_REFUSALS_KEPT:])

@@ -14,9 +14,9 @@ from tests.system.checks import Broken
 from tests.system.events import survive
 
 EVENTS = 80
-# The last two once showed a fault that few seeds do: a foreign write to a GPU that is hung, and
-# a GPU that a departed node had reported long before it left.
-SEEDS = [*range(16), 359, 635]
+# The last three reach what few seeds do: a foreign write to a GPU that is hung, a GPU that a
+# departed node had reported long before it left, and a passing failure just after a lasting one.
+SEEDS = [*range(16), 359, 635, 2304]
 # Where a fix is taken out, the search stops at the first seed that shows it.
 SEARCHED = range(400)
 
@@ -69,7 +69,9 @@ def parse_a_newer_jobs_settings_in_restore(patch):
 
 
 def take_a_failed_claim_as_final(patch):
-    patch.setattr("raypower.coordinator.nodes.RETRY_S", 0)
+    patch.setattr(
+        NodeState, "_take_refusals", lambda self, report, _: self.refused.update(report.refused)
+    )
 
 
 @pytest.mark.slow
