@@ -1,6 +1,7 @@
 """Finds trace files, and reads their events: only the few fields that the analysis needs."""
 
 import gzip
+import re
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -66,8 +67,11 @@ def load(path: Path, most_bytes: int = MOST_BYTES) -> Content:
     except msgspec.ValidationError as error:
         raise TraceError(f"{path}: it is not a profiler trace ({error})") from None
     except (msgspec.DecodeError, RecursionError) as error:
-        cause = f"it is cut short, or it is not a profiler trace ({error})"
-        raise TraceError(f"{path}: {cause if text else 'it is empty'}") from None
+        if not text:
+            raise TraceError(f"{path}: it is empty") from None
+        begins_as_json = isinstance(error, msgspec.DecodeError) and re.match(rb"\s*[{[]", text)
+        cause = "it is cut short or damaged" if begins_as_json else "it is not a profiler trace"
+        raise TraceError(f"{path}: {cause} ({error})") from None
     if not any(event.ph and event.ts is not None for event in content.trace_events):
         raise TraceError(f"{path}: it is not a profiler trace, as it has no timed event")
     return content
