@@ -53,6 +53,8 @@ class Arbiter:
         self._drivers_awaited_s = -math.inf if self.saved.epoch else now_s + DRIVER_SILENCE_S
         # Since when each node has been missing from Ray.
         self._missed_s: dict[str, float] = {}
+        # The nodes that have told, since the last tick, of budgets that are not up.
+        self._under_unknown_budgets: set[str] = set()
         self.disk.try_to_save()
         config = ClusterConfig(**self.saved.cluster)
         self._administer(config)
@@ -140,6 +142,8 @@ class Arbiter:
             node.leave_budgets()
         if heartbeat.report is None:
             return
+        if node.budget_id and self.administration is None:
+            self._under_unknown_budgets.add(node.key)
         standings = node.standings(self.ledger.budget_id)
         self.ledger.on_report(node.key, heartbeat.number, heartbeat.report.acknowledged, standings)
         self.disk.watched.pop(node.key, None)
@@ -168,6 +172,7 @@ class Arbiter:
         self._ticked_s = now_s
         for job in self._jobs.values():
             job.tick(now_s)
+        self._note_unknown_budgets()
         self.disk.catch_up()
         if self.census is None:
             return []
@@ -277,6 +282,19 @@ class Arbiter:
         left = [self.disk.watched.pop(key) for key in keys if key in self.disk.watched]
         if left:
             self.disk.insist(departed=membership.still_departed(self.saved.departed + left, ()))
+
+    def _note_unknown_budgets(self) -> None:
+        """A node under budgets whose record was lost counts as departed, until it is restored."""
+        noted = {member.node for member in self.saved.departed}
+        nodes = (self.nodes[key] for key in sorted(self._under_unknown_budgets - noted))
+        found = [
+            Member(host=node.host, group=None, most_w=node.held_for_cluster(), node=node.key)
+            for node in nodes
+        ]
+        self._under_unknown_budgets.clear()
+        found = membership.still_departed(found, ())
+        if found:
+            self.disk.insist(departed=membership.still_departed(self.saved.departed + found, ()))
 
     def _governed_nodes(self) -> list[str]:
         """The live nodes that the administrator's budgets are for."""

@@ -48,6 +48,8 @@ class NodeState:
     # Whether the last reply asked it to list its GPUs.
     was_asked: bool = False
     _claim_failing_s: dict[Seat, float] = field(default_factory=dict)
+    # The highest cap that each device takes.
+    _most_w: dict[str, float] = field(default_factory=dict)
     _last_refusals: dict[Seat, str] = field(default_factory=dict)
     _keeper_failing_s: float = math.inf
 
@@ -128,6 +130,14 @@ class NodeState:
             if device.hold and device.hold.owner not in (CLUSTER, ANOTHER_CLIENT)
         }
 
+    def held_for_cluster(self) -> dict[str, float]:
+        """The GPUs that its keeper holds for no job, each with its value as found."""
+        return {
+            name: device.hold.found_w
+            for name, device in self.devices.items()
+            if device.hold and device.hold.owner == CLUSTER
+        }
+
     def holds_for_cluster(self, name: str) -> bool:
         hold = self.device(name).hold
         return hold is not None and hold.owner == CLUSTER
@@ -136,12 +146,12 @@ class NodeState:
         return [n for n, d in self.devices.items() if d.range_w and n != loan_id(self.key)]
 
     def standings(self, budget_id: str | None) -> dict[str, Standing]:
-        """A device of which nothing is known is left out. It keeps any count that it had."""
+        """A device whose highest cap was never known is left out, and keeps any count it had."""
         is_lasting = budget_id is not None and budget_id == self.budget_id
         return {
-            name: _standing(device, is_lasting)
+            name: _standing(device, self._most_w[name], is_lasting)
             for name, device in self.devices.items()
-            if device.range_w or device.hold
+            if name in self._most_w
         }
 
     def _take_report(self, report: Report, now_s: float) -> None:
@@ -154,6 +164,11 @@ class NodeState:
         self.devices = report.devices
         if is_returned:
             self.devices[loan] = DeviceReport(cap_w=0.0, range_w=(0.0, 0.0))
+        for name, device in self.devices.items():
+            # What cannot be read just now is taken to be as it was.
+            before_w = None if device.range_w else self._most_w.get(name)
+            if device.range_w or device.hold or before_w is not None:
+                self._most_w[name] = _most_w(device, before_w)
         self._take_refusals(report, now_s)
 
     def _take_refusals(self, report: Report, now_s: float) -> None:
@@ -173,12 +188,16 @@ class NodeState:
             self.refused.update(final.items())
 
 
-def _standing(device: DeviceReport, is_lasting: bool) -> Standing:
+def _most_w(device: DeviceReport, before_w: float | None) -> float:
+    hold = device.hold
+    known_w = [before_w, device.cap_w, device.range_w[1] if device.range_w else None]
+    known_w += [hold.found_w, hold.ceiling_w, hold.high_w] if hold else []
+    return max(watts for watts in known_w if watts is not None)
+
+
+def _standing(device: DeviceReport, most_w: float, is_lasting: bool) -> Standing:
     """`is_lasting`: under the node's budgets, its keeper restores nothing by itself."""
     hold = device.hold
-    known_w = [device.cap_w, device.range_w[1] if device.range_w else None]
-    known_w += [hold.found_w, hold.ceiling_w, hold.high_w] if hold else []
-    most_w = max(watts for watts in known_w if watts is not None)
     # What keeps it from being read, such as a driver reload, may have reset its cap too.
     high_w = most_w
     if device.cap_w is not None:

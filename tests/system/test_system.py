@@ -14,9 +14,15 @@ from tests.system.checks import Broken
 from tests.system.events import survive
 
 EVENTS = 80
-# The last three reach what few seeds do: a foreign write to a GPU that is hung, a GPU that a
-# departed node had reported long before it left, and a passing failure just after a lasting one.
-SEEDS = [*range(16), 359, 635, 2304]
+# Each of these reaches what few seeds do.
+RARE = {
+    359: "a foreign write to a GPU that is hung",
+    635: "a GPU that a departed node had reported long before it left",
+    2304: "a passing failure just after a lasting one",
+    2507: "a host that leaves under budgets whose record was lost",
+    3323: "a GPU whose range cannot be read just after `restore`",
+}
+SEEDS = [*range(16), *RARE]
 # Where a fix is taken out, the search stops at the first seed that shows it.
 SEARCHED = range(400)
 
