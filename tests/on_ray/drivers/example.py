@@ -13,11 +13,14 @@ import raypower
 
 JOBS, JOB = str(Path(__file__).parents[3] / "jobs"), sys.argv[1]
 LAYER = {"train_llama": "Block", "train_hugging_face": "LlamaMLP", "train_lightning": "GELU"}[JOB]
+# On a shared machine a rank's arrival jitters by some milliseconds, and 5% of a step must be more.
+# The Lightning job has only one such layer.
+LAYER_S = 0.4 if JOB == "train_lightning" else 0.2
 
 
 def loop(settings):
     sys.path.insert(0, JOBS)
-    span_s = 0.1 * (1 + 0.05 * ray.train.get_context().get_world_rank())
+    span_s = LAYER_S * (1 + 0.05 * ray.train.get_context().get_world_rank())
 
     def add_hook(_parent, _name, module):
         if type(module).__name__ == LAYER:
