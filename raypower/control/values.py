@@ -8,13 +8,19 @@ from raypower.arrays import Floats
 
 @dataclass(frozen=True, kw_only=True)
 class Gpu:
-    """One GPU of a job. `min_w` is its floor, `max_w` its ceiling and `cap_w` the cap as found."""
+    """One GPU of a job. `min_w` is its floor, `max_w` its ceiling and `cap_w` the cap as found.
+
+    `stage` is its place in a pipeline, from 0. GPUs with one `group` wait for each other inside a
+    layer, as in tensor, context or expert parallelism.
+    """
 
     id: str
     node: str
     min_w: float
     max_w: float
     cap_w: float
+    stage: int | None = None
+    group: str | None = None
 
     def __post_init__(self) -> None:
         if not (0 <= self.min_w <= self.max_w < math.inf and 0 < self.cap_w < math.inf):

@@ -8,6 +8,7 @@ import numpy as np
 
 from raypower.arrays import Flags, Floats
 from raypower.measure import host_lag
+from raypower.measure.layout import Layout
 from raypower.measure.sample import Sample
 
 # No difference in clock makes a GPU start this many times later than the others.
@@ -28,11 +29,20 @@ class Lateness(NamedTuple):
 
 
 class MeasuredStep:
-    """A sample, with what its marks show. Each measure is computed once, for all who ask."""
+    """A sample, with what its marks show. Each measure is computed once, for all who ask.
 
-    def __init__(self, sample: Sample) -> None:
+    A sample with `busy_s` comes with its job's `layout`, and its marks are not used.
+    """
+
+    def __init__(self, sample: Sample, layout: Layout | None = None) -> None:
         self.sample = sample
-        self.marks_s: Floats = np.asarray(sample.marks_s, dtype=float)
+        self.layout = layout
+        self.busy_s: Floats | None = None
+        self.marks_s: Floats = np.empty((np.size(sample.cap_w), 0))
+        if sample.busy_s is not None:
+            self.busy_s = np.asarray(sample.busy_s, dtype=float)
+        elif sample.marks_s is not None:
+            self.marks_s = np.asarray(sample.marks_s, dtype=float)
 
     @cached_property
     def lateness(self) -> Lateness | None:

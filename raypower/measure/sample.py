@@ -17,13 +17,18 @@ class Sample:
     where missing. The other arrays are `[gpu]`. `cap_w` holds the caps in force during the step,
     which can lag what was asked for. `throttle` holds each GPU's throttle reasons, or None if
     they are not known.
+
+    A hybrid job gives `busy_s` in place of the marks: each GPU's own compute in the step, without
+    any wait. `microbatches` is how many pass through each of its pipelines in the step.
     """
 
     step: int
     step_s: float
-    marks_s: ArrayLike
+    marks_s: ArrayLike | None = None
     cap_w: ArrayLike
     power_w: ArrayLike | None = None
     clock_mhz: ArrayLike | None = None
     temp_c: ArrayLike | None = None
     throttle: Sequence[Collection[Throttle] | None] | None = None
+    busy_s: ArrayLike | None = None
+    microbatches: int | None = None

@@ -13,6 +13,7 @@ import numpy as np
 
 from raypower.probe.clocks import END, Clock, Times
 from raypower.protocol.blindness import Blindness
+from raypower.protocol.work import Work
 
 # A clock's slots. Those from 1 up are for gradients, or for `raypower.mark()`.
 START = 0
@@ -46,6 +47,7 @@ class Timing(NamedTuple):
     marks_s: tuple[float, ...] = ()
     phases_s: Phases = (None, None, None)
     blindness: Blindness | None = None
+    work: Work | None = None
 
 
 class Pauses:

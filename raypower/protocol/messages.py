@@ -15,6 +15,7 @@ from raypower.protocol.grants import Grant
 from raypower.protocol.keeper import Report
 from raypower.protocol.process import Process
 from raypower.protocol.state import Outcome
+from raypower.protocol.work import Work
 
 PROTOCOL = 1
 
@@ -70,6 +71,7 @@ class Step(Struct, array_like=True, gc=False):
 
     `phases_s` is its forward pass, backward pass, and wait at the last collective. A step with
     no marks has in `blindness` the value of a `Blindness`, which may be a later release's.
+    A hybrid job's step has `work` too. A release that does not know that goes by `blindness`.
     """
 
     number: int
@@ -79,6 +81,7 @@ class Step(Struct, array_like=True, gc=False):
     phases_s: tuple[float | None, float | None, float | None] = (None, None, None)
     cap_w: float | None = None
     blindness: str | None = None
+    work: Work | None = None
 
 
 class Batch(Struct, kw_only=True):

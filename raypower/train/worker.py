@@ -127,6 +127,7 @@ def _as_step(timing: Timing) -> Step:
         marks_s=timing.marks_s,
         phases_s=timing.phases_s,
         blindness=timing.blindness.value if timing.blindness else None,
+        work=timing.work,
     )
 
 
