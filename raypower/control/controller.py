@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,14 @@ from raypower.control.adaptive.policy import Adaptive
 from raypower.control.baseline import Baseline
 from raypower.control.bounds import Bounds, Outside
 from raypower.control.common_cap import CommonCap
+from raypower.control.hybrid.policy import Hybrid
 from raypower.control.lit_silicon import LitSilicon
 from raypower.control.policy import BaselineRequest, Move, Policy, Situation
 from raypower.control.values import Decision, Gpu
 from raypower.measure.lateness import MeasuredStep
+from raypower.measure.layout import Layout
 from raypower.measure.proof import Proof
-from raypower.measure.reading import read, read_unmarked
+from raypower.measure.reading import Reading, read, read_busy, read_unmarked
 from raypower.measure.sample import Sample
 
 _BOUND_KEYS = ("budget_w", "node_budget_w", "min_cap_w", "max_cap_w")
@@ -50,6 +53,7 @@ class Controller:
         self._baseline = Baseline(self._found_w)
         self._proof = Proof(config.proof_block_s) if config.prove else None
         self._policy: Policy = POLICIES[config.policy](config, self._gpus)
+        self._has_read = False
         self._bind(config, Outside())
 
     @property
@@ -85,14 +89,29 @@ class Controller:
         """Take one step's sample. Returns a decision if the caps wanted have changed.
 
         A sample with unusable values is passed over. One of the wrong shape raises `ValueError`.
+        A job is steered by marks or by busy times, whichever its first usable sample has.
         """
         step = MeasuredStep(sample)
-        self._check_shapes(step)
+        _check(step, self._gpus)
+        if not self._has_read:
+            self._choose_policy(step)
         return self._observe(step)
 
+    def _choose_policy(self, step: MeasuredStep) -> None:
+        if step.busy_s is None:
+            self._policy = POLICIES[self._config.policy](self._config, self._gpus)
+            return
+        layout = Layout([gpu.stage for gpu in self._gpus], [gpu.group for gpu in self._gpus])
+        self._policy = Hybrid(self._config, self._gpus, layout)
+
+    def _read(self, step: MeasuredStep) -> Reading | None:
+        if isinstance(self._policy, CommonCap):
+            return read_unmarked(step.sample)
+        return read_busy(step) if isinstance(self._policy, Hybrid) else read(step)
+
     def _observe(self, step: MeasuredStep) -> Decision | None:
-        is_uniform = isinstance(self._policy, CommonCap)
-        reading = read_unmarked(step.sample) if is_uniform else read(step)
+        reading = self._read(step)
+        self._has_read |= reading is not None
         if self._config.mode == "observe" or reading is None:
             return None
         before_w = self.caps_w
@@ -134,15 +153,24 @@ class Controller:
         )
         self._policy.on_new_bounds()
 
-    def _check_shapes(self, step: MeasuredStep) -> None:
-        count = len(self._gpus)
-        sample = step.sample
-        marks_s = step.marks_s
-        if marks_s.ndim != 2 or len(marks_s) != count:
-            raise ValueError(f"marks_s has shape {marks_s.shape}; expected ({count}, marks)")
-        for field in ("cap_w", "power_w", "clock_mhz", "temp_c"):
-            values = getattr(sample, field)
-            if values is not None and np.shape(values) != (count,):
-                raise ValueError(f"{field} has shape {np.shape(values)}; expected ({count},)")
-        if sample.throttle is not None and len(sample.throttle) != count:
-            raise ValueError(f"throttle has {len(sample.throttle)} entries; expected {count}")
+
+def _check(step: MeasuredStep, gpus: Sequence[Gpu]) -> None:
+    count = len(gpus)
+    sample = step.sample
+    for field in ("cap_w", "power_w", "clock_mhz", "temp_c", "busy_s"):
+        values = getattr(sample, field)
+        if values is not None and np.shape(values) != (count,):
+            raise ValueError(f"{field} has shape {np.shape(values)}; expected ({count},)")
+    if sample.throttle is not None and len(sample.throttle) != count:
+        raise ValueError(f"throttle has {len(sample.throttle)} entries; expected {count}")
+    microbatches = sample.microbatches
+    if microbatches is not None and not (isinstance(microbatches, Integral) and microbatches > 0):
+        raise ValueError(f"microbatches is {microbatches!r}; expected a whole number from 1")
+    if sample.busy_s is not None:
+        return
+    if sample.marks_s is None:
+        raise ValueError("a sample needs marks_s or busy_s")
+    if step.marks_s.ndim != 2 or len(step.marks_s) != count:
+        raise ValueError(f"marks_s has shape {step.marks_s.shape}; expected ({count}, marks)")
+    if len({gpu.stage or 0 for gpu in gpus}) > 1:
+        raise ValueError("a pipeline's sample needs busy_s, as its stages' marks are not alike")

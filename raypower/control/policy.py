@@ -4,10 +4,12 @@ To add one, implement `Policy` and list it in `controller.POLICIES`. Then add it
 `policy` setting in `config/job.py`, and to the `--policy` option in `cli/simulate.py`.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from raypower.arrays import Floats
 from raypower.control.bounds import Bounds
+from raypower.control.values import Gpu
 from raypower.measure.phase import Phase
 from raypower.measure.reading import Reading
 
@@ -49,3 +51,10 @@ class Policy(Protocol):
 
     def wish_w(self, bounds: Bounds) -> Floats | None:
         """The next caps if the bounds were these, or None if it cannot tell."""
+
+
+def describe_change(gpus: Sequence[Gpu], change_w: Floats) -> str:
+    """For the end of a move's reason: the GPUs that gain and lose most, and the sum."""
+    ends = dict.fromkeys((int(change_w.argmax()), int(change_w.argmin())))
+    named = ", ".join(f"{gpus[index].id} {change_w[index]:+.0f} W" for index in ends)
+    return f"{named}, {round(change_w.sum()):+d} W in all"

@@ -11,8 +11,11 @@ from raypower.config import Config
 from raypower.control.bounds import Bounds
 from raypower.control.common_cap import CommonCap
 from raypower.control.controller import POLICIES, SAME_BASELINE, Controller
+from raypower.control.hybrid.policy import Hybrid
+from raypower.control.lit_silicon import LitSilicon
 from raypower.control.values import Decision, Gpu
 from raypower.measure.lateness import MeasuredStep
+from raypower.measure.layout import Layout
 
 
 class TenantController(Controller):
@@ -78,14 +81,24 @@ class TenantController(Controller):
     def is_uniform(self) -> bool:
         return isinstance(self._policy, CommonCap)
 
-    def set_uniform(self, is_uniform: bool) -> None:
-        """Change to one cap for all, or to one for each GPU, and begin again from the baseline."""
+    @property
+    def layout(self) -> Layout | None:
+        return self._policy.layout if isinstance(self._policy, Hybrid) else None
+
+    def set_signal(self, is_uniform: bool, layout: Layout | None) -> None:
+        """Change to one cap for all, to a hybrid job's busy times, or else to marks.
+
+        It begins again from the baseline.
+        """
         if is_uniform:
             self._policy = CommonCap(self._config)
+        elif layout:
+            self._policy = Hybrid(self._config, self._gpus, layout)
         else:
             self._policy = POLICIES[self._config.policy](self._config, self._gpus)
-        # A common cap that an earlier controller found still holds.
-        if is_uniform and self.is_resumed and self._has_moved and self._is_level():
+        # Caps that an earlier controller found still hold, if they suit the first signal seen.
+        suits = self._is_level() if is_uniform else layout is not None and not self._has_read
+        if suits and self.is_resumed and self._has_moved:
             self._policy.resume()
         else:
             self.untune()
@@ -137,7 +150,7 @@ class TenantController(Controller):
         if self._config.mode != "gpu-red":
             wish_w = self._policy.wish_w(own)
             # The paper's rule never states a wish. Any other policy will, once it has seen steps.
-            will_wish = self._config.policy != "lit-silicon"
+            will_wish = not isinstance(self._policy, LitSilicon)
             if wish_w is None and will_wish and self._start_w is not None:
                 wish_w = own.fit(self._start_w)
         wish_w = own.fit(self._found_w) if wish_w is None else wish_w

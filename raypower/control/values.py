@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from numbers import Integral
 
 from raypower.arrays import Floats
 
@@ -27,6 +28,10 @@ class Gpu:
             raise ValueError(
                 f"GPU {self.id} needs finite watts with 0 <= min_w <= max_w and cap_w > 0, "
                 f"and has min_w={self.min_w}, max_w={self.max_w}, cap_w={self.cap_w}"
+            )
+        if self.stage is not None and not (isinstance(self.stage, Integral) and self.stage >= 0):
+            raise ValueError(
+                f"GPU {self.id} has stage={self.stage!r}; expected a whole number from 0"
             )
 
 

@@ -1,6 +1,6 @@
 """A step as the policies take it: checked, with each GPU's lateness and its sensors' hints."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,6 +19,7 @@ class Reading:
     """One usable step. Hints are NaN where they are missing.
 
     `host_delayed` marks the GPUs that started late, whose `lateness` says nothing of their speed.
+    A hybrid job's step has `busy_s`, and no lateness.
     """
 
     step: int
@@ -31,6 +32,7 @@ class Reading:
     clock_mhz: Floats
     temp_c: Floats
     sample: Sample
+    busy_s: Floats | None = None
 
     def throttled_by(self, *reasons: Throttle) -> tuple[Flags, Flags]:
         """Whether each GPU's reasons are known, and whether one of these is among them."""
@@ -56,6 +58,15 @@ def read_unmarked(sample: Sample) -> Reading | None:
     """Only the step's time and the sensors, as if all GPUs had arrived together."""
     lateness = np.zeros(np.shape(sample.cap_w))
     return _reading(sample, lateness, sample.step_s, host_delayed=lateness.astype(bool))
+
+
+def read_busy(step: MeasuredStep) -> Reading | None:
+    """None if any GPU's busy time or cap is missing or impossible."""
+    reading = read_unmarked(step.sample)
+    busy_s = _positive(step.busy_s, np.size(step.sample.cap_w))
+    if reading is None or not (busy_s > 1 / _ABSURD).all():
+        return None
+    return replace(reading, busy_s=busy_s)
 
 
 def _reading(

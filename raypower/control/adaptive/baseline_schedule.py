@@ -1,12 +1,13 @@
 """When `gpu-red` goes back to the baseline's caps for a block of steps, to measure its slowdown."""
 
 import math
+from typing import Protocol
 
 import numpy as np
 
 from raypower.arrays import Floats
-from raypower.control.adaptive.job_model import JobModel
 from raypower.control.adaptive.move_timer import LEAST_STEPS
+from raypower.control.adaptive.slowdown import Slowdown
 from raypower.control.policy import BaselineRequest
 
 # A block aims for this standard error of the slowdown, or for this share of a wider bound.
@@ -24,6 +25,15 @@ _SHALLOW_CUT = 0.04
 _SHALLOW_INTERVALS = 4
 # An uncertainty under this never calls for a block.
 _HARMLESS_ERROR = 0.002
+
+
+class JobModel(Protocol):
+    """What the schedule needs of a policy's model of its job."""
+
+    slowdown: Slowdown
+    is_tuned: bool
+
+    def deepest_cut(self, baseline_w: Floats) -> float: ...
 
 
 class BaselineSchedule:

@@ -13,7 +13,7 @@ from raypower.control.adaptive.job_model import JobModel
 from raypower.control.adaptive.move_timer import MoveTimer
 from raypower.control.adaptive.planner import Planner
 from raypower.control.bounds import Bounds
-from raypower.control.policy import BaselineRequest, Move, Situation
+from raypower.control.policy import BaselineRequest, Move, Situation, describe_change
 from raypower.control.values import Gpu
 from raypower.measure.phase import Phase
 from raypower.measure.reading import Reading
@@ -124,9 +124,4 @@ class Adaptive:
         self._timer.on_move(change_w)
         reason = f"{self._news}; {move.reason}" if self._news else move.reason
         self._news = None
-        return Move(caps_w, f"{reason}: {self._describe(change_w)}")
-
-    def _describe(self, change_w: Floats) -> str:
-        ends = dict.fromkeys((int(change_w.argmax()), int(change_w.argmin())))
-        named = ", ".join(f"{self._gpus[index].id} {change_w[index]:+.0f} W" for index in ends)
-        return f"{named}, {round(change_w.sum()):+d} W in all"
+        return Move(caps_w, f"{reason}: {describe_change(self._gpus, change_w)}")

@@ -43,7 +43,7 @@ def save_power(model: JobModel, planner: Planner, bound: float, landed_steps: in
     # Just after a move, the slowdown is known from few steps.
     tolerance = max(_LEAST_TOLERANCE, bound / 50, 2 * math.sqrt(estimate.noise / landed_steps))
     tolerance += _DRIFT_TOLERANCE / landed_steps
-    standing = _against_bound(math.expm1(estimate.slowdown), bound)
+    standing = against_bound(math.expm1(estimate.slowdown), bound)
     if room < -tolerance:
         return Move(np.maximum(planned_w, planner.caps_w), f"backing off, as {standing}")
     if saved > 1.5 * _WORTH_WATTS and (room > tolerance or not model.is_tuned):
@@ -71,6 +71,6 @@ def _is_real(model: JobModel, planner: Planner, planned_w: Floats) -> bool:
     return bool(z_squares.max() > pace.z_limit**2 or z_squares.sum() > sum_limit)
 
 
-def _against_bound(slowdown: float, bound: float) -> str:
+def against_bound(slowdown: float, bound: float) -> str:
     direction = "slower" if slowdown >= 0 else "faster"
     return f"steps are {abs(slowdown):.2%} {direction} (the limit is {100 * bound:g}% slower)"

@@ -132,6 +132,12 @@ class Slowdown:
         )
         self._previous = None
 
+    def shift(self, added: float, uncertainty: float) -> None:
+        """Follow a move that another model expects to add this to ln(step time)."""
+        self._state[_SLOWDOWN] += added
+        self._covariance[_SLOWDOWN, _SLOWDOWN] += uncertainty**2
+        self._previous = None
+
     def learn(self, step_s: float, at_baseline: bool, deepest_cut: float) -> bool:
         """Take one step. Returns whether the steps have plainly changed by themselves.
 

@@ -161,7 +161,7 @@ class Steering:
     def set_control(self, control: kinds.Control, is_uniform: bool) -> CapChange | None:
         if not self.has_shares or is_uniform == self._controller.is_uniform:
             return None
-        self._controller.set_uniform(is_uniform)
+        self._controller.set_signal(is_uniform, None)
         return self.commit_caps(f"its control is now {control.kind.value}, as {control.cause}")
 
     def on_step(self, step: MeasuredStep) -> CapChange | None:
