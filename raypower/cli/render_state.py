@@ -9,7 +9,7 @@ from rich.text import Text
 
 from raypower.cli.options import plain
 from raypower.cli.tables import milliseconds, number, table
-from raypower.measure.diagnosis import WORDS
+from raypower.measure.causes import WORDS
 from raypower.measure.kinds import Kind
 from raypower.report.fields import Fields
 from raypower.report.summary import describe_changes

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from raypower.arrays import Floats
-from raypower.measure import host_lag
+from raypower.measure import causes, host_lag
 from raypower.measure.chance import largest_z_by_chance
 from raypower.measure.gains import Gains
+from raypower.measure.hybrid_diagnosis import diagnose_hybrid
 from raypower.measure.window import WindowSummary
 from raypower.protocol.state import Diagnosis, Straggler
 
@@ -20,19 +21,6 @@ _TRIVIAL_LATENESS = 0.004
 _TRIVIAL_LAG = 0.003
 # A held GPU's median start is this many times the others', on top of what its own slowness adds.
 _HELD_RATIO = 1.2
-# With no throttle reasons to go by, a GPU this hot is taken to be thermally throttled.
-_HOT_C = 85.0
-# The share of a change in clock that shows in speed.
-_SPEED_PER_CLOCK = 0.85
-
-WORDS = {
-    "power": "is power-limited",
-    "thermal": "is thermally throttled",
-    "external": "is limited from outside",
-    "host": "is held by its host",
-    "work": "has more work than the others",
-    "unknown": "is slow, with no clock reading to say why",
-}
 
 
 def diagnose(
@@ -47,9 +35,11 @@ def diagnose(
     if summary is None or summary.steps < _FEWEST_STEPS:
         return None
     found = []
-    gains = Gains(slack=0.0, max_slowdown=max_slowdown, can_hasten=False)
+    gains = Gains(slack=0.0, max_slowdown=max_slowdown, speed=0.0)
     if len(summary.lead_s) == 1:
         finding = "One GPU has no straggler."
+    elif summary.busy:
+        return diagnose_hybrid(summary, summary.busy, nominal_mhz, max_slowdown)
     elif not summary.has_marks:
         finding = "Only whole steps are seen, so no straggler can be named."
     else:
@@ -58,13 +48,14 @@ def diagnose(
         finding = _no_straggler(summary.cap_w)
         if found:
             cause = found[0]["cause"]
-            finding = f"Rank {found[0]['rank']} {WORDS[cause]}."
+            finding = f"Rank {found[0]['rank']} {causes.WORDS[cause]}."
             if cause == "host":
                 finding += " Watts cannot cure that: look at its data loader."
             else:
-                gains = Gains(case.slack(), max_slowdown, cause not in ("thermal", "external"))
+                slack = case.slack()
+                gains = Gains(slack, max_slowdown, 0.0 if cause in causes.BEYOND_WATTS else slack)
     text = " ".join([finding, *gains.sentences()])
-    return {"summary": text, "stragglers": found, "gains": gains.fields()}
+    return {"summary": text, "stragglers": found, "heavy_stage": None, "gains": gains.fields()}
 
 
 def _no_straggler(caps_w: Floats) -> str:
@@ -115,29 +106,21 @@ class _Case:
     def slack(self) -> float:
         """The share by which the mean GPU is ahead of the last."""
         # Under FSDP a lead levels off, and the clocks show more of the difference.
-        by_clock = _SPEED_PER_CLOCK * np.nan_to_num(self._deficit)
+        by_clock = causes.SPEED_PER_CLOCK * np.nan_to_num(self._deficit)
         last = int(self._late.argmax())
         ahead = np.maximum(self._late[last] - self._late, by_clock[last] - by_clock)
         return float(np.clip(ahead, 0, 0.5).mean())
 
     def _cause(self, index: int) -> str:
-        reasons = self._summary.throttle[index]
-        deficit = self._deficit[index]
         if self._is_held[index]:
             return "host"
-        for cause in ("external", "thermal"):
-            if cause in (reasons or ()):
-                return cause
-        if math.isnan(deficit):
-            return "unknown"
+        deficit = self._deficit[index]
         # A GPU with a plainly lower clock that still arrives earlier must have less to do.
         earlier = self._late < self._late[index] / 2
-        if deficit < 0.5 * self._late[index] or (self._deficit[earlier] > deficit + 0.003).any():
-            return "work"
-        if reasons is None:
-            return "thermal" if self._summary.temp_c[index] >= _HOT_C else "power"
-        # Neither its cap nor its heat holds it: its clocks are locked, or the like.
-        return "power" if "power" in reasons else "external"
+        is_outrun = (self._deficit[earlier] > deficit + 0.003).any()
+        has_more_work = deficit < 0.5 * self._late[index] or is_outrun
+        clock_explains = None if math.isnan(deficit) else not has_more_work
+        return causes.cause_by_sensors(self._summary, index, clock_explains)
 
     def _evidence(self, index: int) -> list[str]:
         summary = self._summary
@@ -149,22 +132,8 @@ class _Case:
                 f"against the other GPUs' median, {_lag(behind_ms[0])} at the first mark, "
                 f"and {_lag(behind_ms[-1])} at the last"
             )
-        deficit = self._deficit[index]
-        if not math.isnan(deficit):
-            nominal_mhz = self._nominal_mhz and self._nominal_mhz[index]
-            share = (
-                f"{summary.clock_mhz[index] / nominal_mhz:.0%} of nominal, " if nominal_mhz else ""
-            )
-            evidence.append(
-                f"clock {summary.clock_mhz[index]:.0f} MHz: {share}"
-                f"{1 / (1 + deficit) - 1:+.1%} against the job's mean"
-            )
-        temp_c = summary.temp_c[index]
-        if not math.isnan(temp_c):
-            evidence.append(f"{temp_c:.0f} °C, against a mean of {np.nanmean(summary.temp_c):.0f}")
-        if not math.isnan(summary.power_w[index] + summary.cap_w[index]):
-            evidence.append(f"draws {summary.power_w[index]:.0f} of {summary.cap_w[index]:.0f} W")
-        reasons = summary.throttle[index]
-        if reasons is not None:
-            evidence.append(f"throttle reasons: {', '.join(reasons) or 'none'}")
-        return evidence
+        nominal_mhz = self._nominal_mhz[index] if self._nominal_mhz else None
+        evidence += causes.clock_evidence(
+            summary.clock_mhz[index], nominal_mhz, self._deficit[index], "the job's mean"
+        )
+        return evidence + causes.sensor_evidence(summary, index)

@@ -11,25 +11,28 @@ _WAITING_SHARE = 0.25
 
 
 class Gains(NamedTuple):
-    """`slack` is the share by which the mean GPU could be slowed without slowing the job."""
+    """`slack` is the share by which the mean GPU could be slowed without slowing the job.
+
+    `speed` is the share that moving watts between the GPUs could add under a budget.
+    """
 
     slack: float
     max_slowdown: float
-    can_hasten: bool
+    speed: float
 
     def fields(self) -> dict[str, Any] | None:
         """As docs/state.md describes them. None if there is nothing to gain."""
-        if not (self.slack or self.max_slowdown):
+        if not any(self):
             return None
         return {
             "gpu-red": self._power_changes(self.slack),
             "common_cap": self._power_changes(0.0),
-            "gpu-realloc": self._speed,
-            "cpu-slosh": self._speed,
+            "gpu-realloc": self.speed,
+            "cpu-slosh": self.speed,
         }
 
     def sentences(self) -> list[str]:
-        if not (self.slack or self.max_slowdown):
+        if not any(self):
             return []
         changes = self._power_changes(self.slack)
         saving = f"gpu-red may save {_saved(changes)} of power"
@@ -41,14 +44,10 @@ class Gains(NamedTuple):
                 f"At a max_slowdown of {100 * self.max_slowdown:g}%, {saving}, "
                 f"which is {_saved(energy)} of energy. {share} from one lower cap for all"
             )
-        if not self._speed:
+        if not self.speed:
             return [f"{saving}.", "gpu-realloc and cpu-slosh have no speed to gain by balancing."]
-        hastening = f"gpu-realloc or cpu-slosh may gain {self._speed:.1%} of speed"
+        hastening = f"gpu-realloc or cpu-slosh may gain {self.speed:.1%} of speed"
         return [f"{saving}.", f"Under a budget, {hastening}."]
-
-    @property
-    def _speed(self) -> float:
-        return self.slack if self.can_hasten else 0.0
 
     def _power_changes(self, slack: float) -> list[float]:
         """For the lowest elasticity and the highest: the larger saving comes first."""

@@ -13,6 +13,7 @@ class Kind(str, Enum):
     """The values are those of `control` in the state."""
 
     PER_GPU = "per-gpu"
+    PER_GROUP = "per-group"
     UNIFORM = "uniform"
     BUDGET_ONLY = "budget-only"
 
@@ -34,6 +35,11 @@ _MARK_BY_HAND = (
 )
 
 PER_GPU = Control(Kind.PER_GPU, "each GPU's own time is measured")
+PER_GROUP = Control(
+    Kind.PER_GROUP,
+    "the collectives inside its groups cannot be seen, so each group is timed as a whole",
+    "for a cap for each GPU, use DTensor's collectives, outside any CUDA graph",
+)
 BUDGET_ONLY = Control(
     Kind.BUDGET_ONLY,
     "no steps are being seen",
@@ -42,12 +48,12 @@ BUDGET_ONLY = Control(
 _UNIFORM = {
     Blindness.ONE_GPU: Control(Kind.UNIFORM, "one GPU has no other to be balanced with"),
     Blindness.PIPELINE: Control(
-        Kind.UNIFORM, "a pipeline's stages do unlike work, and only data-parallel jobs are balanced"
+        Kind.UNIFORM, "it is a pipeline, and the probe could not time its stages"
     ),
     Blindness.GROUPS: Control(
         Kind.UNIFORM,
         "its ranks work in groups, as in tensor, context, expert or pipeline parallelism, "
-        "and only data-parallel jobs are balanced",
+        "and the probe could not time those groups",
     ),
     Blindness.NO_MODEL: Control(
         Kind.UNIFORM,

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from raypower.arrays import Floats
+from raypower.arrays import Flags, Floats
 from raypower.config import Aggregate
 from raypower.measure.lateness import MeasuredStep
+from raypower.measure.layout import Layout
 from raypower.measure.lead import leads_s
 from raypower.measure.sample import Sample
 from raypower.protocol.telemetry import Throttle
@@ -17,6 +18,25 @@ from raypower.protocol.telemetry import Throttle
 _STEPS = 30
 # A step this many times as long as the shortest is a stall, and its marks are left out.
 _STALL = 1.5
+# No busy time in seconds comes near this.
+_ABSURD_S = 1e9
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class BusySummary:
+    """What a hybrid job has in place of marks. Arrays are `[gpu]`.
+
+    `error` is the standard error of a GPU's `busy_s`, as a share of it.
+    `is_pooled` marks the members of groups that are timed only as a whole.
+    `lowest_cap_w` is over the window, as an earlier cap still shows in the medians.
+    """
+
+    layout: Layout
+    microbatches: int
+    busy_s: Floats
+    error: float
+    is_pooled: Flags
+    lowest_cap_w: Floats
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -41,6 +61,7 @@ class WindowSummary:
     clock_mhz: Floats
     temp_c: Floats
     throttle: list[tuple[Throttle, ...] | None]
+    busy: BusySummary | None = None
 
     @property
     def has_marks(self) -> bool:
@@ -54,11 +75,14 @@ class StepWindow:
         # Rows: lead, lateness, start, draw, clock, temperature.
         self._rows: deque[Floats] = deque(maxlen=_STEPS)
         self._marks_s: Floats = np.empty(0)
+        # For a hybrid job, each step's busy times and caps.
+        self._busy_rows: deque[Floats] = deque(maxlen=_STEPS)
+        self._layout: Layout | None = None
         self._latest: Sample | None = None
         self._summary: WindowSummary | None = None
 
     def add(self, step: MeasuredStep) -> None:
-        """A step with unusable marks or an impossible time is passed over."""
+        """A step with unusable marks, or with an impossible time, is passed over."""
         sample = step.sample
         marks_s = step.marks_s
         lead_s = lateness = None
@@ -69,10 +93,18 @@ class StepWindow:
             lateness = step.lateness.by_gpu
         if not 0 < sample.step_s < math.inf:
             return
-        # Steps with marks and steps without have no median in common.
-        if bool(marks_s.size) != bool(self._marks_s.size):
+        busy_s = step.busy_s
+        if busy_s is not None and not ((busy_s > 0) & (busy_s < _ABSURD_S)).all():
+            return
+        layout = None if busy_s is None else step.layout
+        # Steps with marks and steps without have no median in common, and nor have two layouts.
+        if bool(marks_s.size) != bool(self._marks_s.size) or layout != self._layout:
             self._rows.clear()
             self._steps_s.clear()
+            self._busy_rows.clear()
+        self._layout = layout
+        if layout:
+            self._busy_rows.append(np.array([busy_s, sample.cap_w], dtype=float))
         rows = np.full((6, len(marks_s)), np.nan)
         start_s = marks_s[:, 0] if marks_s.shape[1] > 1 else None
         sensors = (sample.power_w, sample.clock_mhz, sample.temp_c)
@@ -116,6 +148,24 @@ class StepWindow:
             clock_mhz=clock_mhz,
             temp_c=temp_c,
             throttle=[None if reasons is None else tuple(reasons) for reasons in throttle],
+            busy=self._summarise_busy(self._layout, latest) if self._layout else None,
+        )
+
+    def _summarise_busy(self, layout: Layout, latest: Sample) -> BusySummary:
+        history_s, caps_w = np.array(self._busy_rows).swapaxes(0, 1)
+        busy_s = np.median(history_s, axis=0)
+        # A longer batch lengthens every GPU's step, and says nothing of how they differ.
+        shares = history_s / history_s.mean(axis=1, keepdims=True)
+        shares /= np.median(shares, axis=0)
+        # Times that were measured apart are never exactly equal.
+        is_level = layout.group_maxima(busy_s) == -layout.group_maxima(-busy_s)
+        return BusySummary(
+            layout=layout,
+            microbatches=latest.microbatches or 1,
+            busy_s=busy_s,
+            error=_error(shares, np.ones(len(busy_s))),
+            is_pooled=(is_level & (np.bincount(layout.group) > 1))[layout.group],
+            lowest_cap_w=np.fmin.reduce(caps_w, axis=0),
         )
 
 

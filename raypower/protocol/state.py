@@ -58,6 +58,7 @@ class Straggler(TypedDict):
 class Diagnosis(TypedDict):
     summary: str
     stragglers: list[Straggler]
+    heavy_stage: int | None
     gains: dict[str, Any] | None
 
 

@@ -5,7 +5,7 @@ from importlib import resources
 
 import jinja2
 
-from raypower.measure.diagnosis import WORDS
+from raypower.measure.causes import WORDS
 from raypower.report import plots
 from raypower.report.record import Record
 from raypower.report.summary import describe_energy, first_findings, summarise
