@@ -26,6 +26,7 @@ class Collective(NamedTuple):
 
     is_job_wide: bool
     reduced: int
+    is_all_to_all: bool
 
 
 class Listener(Protocol):
@@ -47,10 +48,9 @@ class Collectives:
 
     def intercept(self, guard: Callable[..., hooks.Hook]) -> list[hooks.Undo]:
         undo = [hooks.patch(dist.Work, "wait", guard(self._on_wait), guard(self._on_waited))]
-        for name in list(vars(dist.ProcessGroup)):
-            if name.startswith(_REDUCTIONS + _MEETINGS) or name in _ONE_WAY:
-                before = guard(functools.partial(self._on_launch, name))
-                undo.append(hooks.patch(dist.ProcessGroup, name, before, guard(self._on_launched)))
+        for name in method_names():
+            before = guard(functools.partial(self._on_launch, name))
+            undo.append(hooks.patch(dist.ProcessGroup, name, before, guard(self._on_launched)))
         return undo
 
     def _is_the_loops(self) -> bool:
@@ -60,11 +60,11 @@ class Collectives:
     def _on_launch(self, name: str, group: dist.ProcessGroup, *arguments: Any) -> None:
         if not self._is_the_loops():
             return
-        is_job_wide = group.size() == world_size() and not name.startswith(("send", "recv"))
+        is_job_wide = group.size() == world_size() and not is_transfer(name)
         self._is_meeting = is_job_wide and name not in _ONE_WAY
         reduces = is_job_wide and name.startswith(_REDUCTIONS)
         reduced = max(map(_elements, arguments), default=0) if reduces else 0
-        self._listener.on_launch(Collective(is_job_wide, reduced))
+        self._listener.on_launch(Collective(is_job_wide, reduced, is_all_to_all(name)))
         if _blocks(arguments):
             self._listener.on_wait()
 
@@ -79,6 +79,21 @@ class Collectives:
     def _on_waited(self, *_: object) -> None:
         if self._is_the_loops():
             self._listener.on_waited(self._is_meeting)
+
+
+def method_names() -> list[str]:
+    """The methods of `ProcessGroup` that launch a collective."""
+    names = vars(dist.ProcessGroup)
+    return [name for name in names if name.startswith(_REDUCTIONS + _MEETINGS) or name in _ONE_WAY]
+
+
+def is_transfer(name: str) -> bool:
+    """Whether a method or an operator of this name joins only two ranks of its group."""
+    return name.startswith(("send", "recv", "isend", "irecv", "batch_p2p"))
+
+
+def is_all_to_all(name: str) -> bool:
+    return name.startswith(("alltoall", "all_to_all"))
 
 
 def is_in_backward() -> bool:

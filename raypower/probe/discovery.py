@@ -2,7 +2,6 @@
 
 import gc
 import re
-import sys
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,10 +12,10 @@ from torch import nn
 from torch._dynamo import OptimizedModule
 from torch.distributed.device_mesh import DeviceMesh
 
-from raypower.probe.adapters import framework_of
+from raypower.probe.adapters import framework_of, pipeline_kinds
 from raypower.probe.adapters.base import Adapter
-from raypower.probe.adapters.deepspeed import DeepSpeed
 from raypower.probe.adapters.own_loop import OwnLoop
+from raypower.probe.adapters.torch_pipeline import TorchPipeline
 from raypower.protocol.blindness import Blindness
 
 _PIPELINE_NAME = re.compile(r"(^|_)(pp|pipe\w*)($|_)")
@@ -41,13 +40,16 @@ class Survey:
     others: list[nn.Module]
 
 
-def survey(optimizers: Collection[Any], chosen: nn.Module | None) -> Survey | None:
-    """Of the `chosen` model, or else of what the optimizers train. None if no module has that.
+def search_heap() -> list[Any]:
+    """The process's modules, meshes and stages. No framework says when it makes one."""
+    kinds = (nn.Module, DeviceMesh, *pipeline_kinds())
+    return [thing for thing in gc.get_objects() if issubclass(type(thing), kinds)]
 
-    No framework says when it wraps a model, so this looks through the heap.
-    """
-    kinds = (nn.Module, DeviceMesh, *_pipeline_stage_types())
-    found = [thing for thing in gc.get_objects() if issubclass(type(thing), kinds)]
+
+def survey(
+    found: list[Any], optimizers: Collection[Any], chosen: nn.Module | None
+) -> Survey | None:
+    """Of the `chosen` model, or else of what the optimizers train. None if no module has that."""
     roots = _roots([thing for thing in found if _is_users_module(thing)])
     trained = _trained(optimizers, roots) if chosen is None else set(map(id, chosen.parameters()))
     models = [root for root in roots if _has_any(root, trained)]
@@ -77,11 +79,6 @@ def survey(optimizers: Collection[Any], chosen: nn.Module | None) -> Survey | No
     )
 
 
-def _pipeline_stage_types() -> tuple[type, ...]:
-    stages = sys.modules.get("torch.distributed.pipelining.stage")
-    return (stages._PipelineStageBase,) if stages else ()
-
-
 def _is_users_module(thing: object) -> bool:
     """The compiler keeps modules of its own, which have the user's as their children."""
     if not isinstance(thing, nn.Module) or "_modules" not in vars(thing):
@@ -98,13 +95,14 @@ def _roots(modules: list[nn.Module]) -> list[nn.Module]:
 def _trained(optimizers: Collection[Any], roots: list[nn.Module]) -> set[int]:
     """The ids of the parameters that are trained."""
     trained = set()
-    engines = [wrapper for root in roots for wrapper in _wrappers(root) if DeepSpeed.knows(wrapper)]
+    wrappers = [wrapper for root in roots for wrapper in _wrappers(root)]
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             trained |= set(map(id, group["params"]))
-        for engine in engines:
-            if DeepSpeed.is_stepped_by(engine, optimizer):
-                trained |= set(map(id, engine.parameters()))
+        for wrapper in wrappers:
+            framework = framework_of(wrapper)
+            if framework and framework.is_stepped_by(wrapper, optimizer):
+                trained |= set(map(id, wrapper.parameters()))
     return trained
 
 
@@ -160,7 +158,8 @@ def _computes_on(module: nn.Module, device: torch.device) -> bool:
 
 def _other_parallelism(found: list[Any]) -> Blindness | None:
     """By any mesh or group of the process: the model's own mesh may have folded it away."""
-    if any(isinstance(thing, _pipeline_stage_types()) for thing in found):
+    stage_kinds = TorchPipeline.kinds()
+    if any(isinstance(thing, stage_kinds) for thing in found):
         return Blindness.PIPELINE
     names = [
         name.lower()

@@ -48,6 +48,9 @@ class Marker:
         self._reduced = 0
         self._has_met = False
         self._is_in_groups = False
+        self._is_trained = False
+        # Whether a layer that is being trained has waited for a group.
+        self.trains_in_groups = False
 
     @property
     def blindness(self) -> Blindness | None:
@@ -65,6 +68,7 @@ class Marker:
             self.passes.pause()
         elif self.passes.is_full:
             self._on_skip()
+        self._is_trained = is_trained
         self._resume()
         self._pacer.start()
         if not self._has_started:
@@ -118,7 +122,15 @@ class Marker:
         if self._in_forward and not self._waits:
             # Under a framework that has the whole job, a job-wide one is a batch norm or the like.
             has_framework = self._least_reduced is None
-            self._is_in_groups |= not (collective.is_job_wide and has_framework)
+            is_statistic = collective.is_job_wide and has_framework and not collective.is_all_to_all
+            self._is_in_groups |= not is_statistic
+            self.trains_in_groups |= self._is_trained and not is_statistic
+
+    def on_functional_collective(self) -> None:
+        """Its wait is not seen here, so no mark after it can be trusted."""
+        if self._in_forward and self._is_trained and not self._waits:
+            self._is_in_groups = True
+            self.trains_in_groups = True
 
     def on_wait(self, *_: object) -> None:
         self._waits += 1

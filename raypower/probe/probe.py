@@ -1,4 +1,4 @@
-"""Times a worker's steps, with marks in them wherever marks can be trusted."""
+"""Times a worker's steps, with marks or `Work` in them wherever those can be trusted."""
 
 import functools
 import logging
@@ -14,15 +14,14 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from raypower.probe import discovery, hooks
-from raypower.probe.adapters.base import Events
+from raypower.probe import hooks
 from raypower.probe.clocks import END, Clock, clock_for
-from raypower.probe.collectives import Collectives, world_size
+from raypower.probe.hybrid.timer import Timer
 from raypower.probe.marker import Marker
 from raypower.probe.optimizers import Optimizers, Turn
 from raypower.probe.pacing import PacedDevice, Pacer
-from raypower.probe.timeline import INNER_MARKS, Stamped, Timing, spaced
-from raypower.probe.watcher import Watcher
+from raypower.probe.subject import Calls, Subject
+from raypower.probe.timeline import Stamped, Timing
 from raypower.protocol.blindness import Blindness
 
 log = logging.getLogger("raypower")
@@ -30,8 +29,6 @@ log = logging.getLogger("raypower")
 _MOST_MANUAL_MARKS = 15
 # Each search walks the heap, so a model that is not found in the first steps is given up on.
 _SEARCHES = 3
-# A module that the loop has not called within this many steps loses its hooks.
-_TRIAL_STEPS = 3
 
 
 class Probe:
@@ -55,19 +52,24 @@ class Probe:
         self._pacer = Pacer(paced)
         self._optimizers = Optimizers()
         self._marker = Marker(make_clock(device), self._pacer, self._end_skipped_step)
-        self._watcher = Watcher(self._marker, self._guard_marks)
+        calls = Calls(
+            guard=self._guard_marks,
+            on_error=self._on_error,
+            on_device=self._on_device,
+            on_step=self._guard(self._on_adapters_step),
+            on_skip=self._end_skipped_step,
+        )
+        self._subject = Subject(self._marker, self._pacer, calls)
         self._undo: list[hooks.Undo] = []
-        self._adapter_undo: list[hooks.Undo] = []
         self._is_active = True
         self._has_failed = False
         self._chosen: weakref.ref[nn.Module] | None = None
         self._searches_left = _SEARCHES
-        # Why a step in which no pass is seen has no marks.
-        self._blindness = Blindness.NO_MODEL
-        # Whether the loop, or its framework's adapter, says when a step ends.
-        self._loop_ends_steps = self._adapter_ends_steps = False
+        # Whether the loop says when a step ends.
+        self._loop_ends_steps = False
         self._manual_marks: int | None = None
-        self._number = self._trial_end = self._unmarked_steps = 0
+        self._number = 0
+        self._unmarked_steps = 0
         self._last_was_marked = False
         self._began_s = time.monotonic()
         self.watch = self._guard(self._choose)
@@ -79,16 +81,13 @@ class Probe:
             register_optimizer_step_pre_hook(self._guard(self._before_optimizer)).remove,
             register_optimizer_step_post_hook(self._guard(self._after_optimizer)).remove,
         ]
-        self._guard(self._intercept_collectives)()
+        self._guard(self._subject.intercept_collectives)()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._is_active = False
-        self._unwatch()
+        self._subject.close()
         hooks.undo_all(self._undo)
-
-    def _intercept_collectives(self) -> None:
-        self._undo += Collectives(self._marker).intercept(self._guard_marks)
 
     def _guard(self, method: Callable[..., None], *bound: Any) -> hooks.Hook:
         return hooks.Hook(functools.partial(self._guarded, method, *bound))
@@ -107,9 +106,10 @@ class Probe:
             if self._is_active:
                 method(*arguments)
         except Exception as error:
-            self._fail(f"the probe failed: {type(error).__name__}: {error}")
+            self._on_error(error)
 
-    def _fail(self, problem: str) -> None:
+    def _on_error(self, error: Exception) -> None:
+        problem = f"the probe failed: {type(error).__name__}: {error}"
         if self._has_failed:
             self._is_active = False
             self._give_up(problem)
@@ -117,7 +117,7 @@ class Probe:
         log.warning("raypower: only steps are timed from here on, as %s", problem)
         self._has_failed = True
         self._searches_left = 0
-        self._blindness = Blindness.PROBE_ERROR
+        self._subject.blindness = Blindness.PROBE_ERROR
         # The marked steps that are still on the device could each repeat the error.
         self._marker.clock = self._make_clock(self._device)
 
@@ -130,44 +130,18 @@ class Probe:
     def _search(self) -> None:
         self._searches_left -= 1
         chosen = self._chosen() if self._chosen else None
-        survey = discovery.survey(self._optimizers.seen, chosen)
-        if survey is None:
-            return
-        self._unwatch()
-        self._searches_left = 0
-        adapter = survey.adapter
-        marker = self._marker
-        # A loop can use a GPU that Ray did not give it. With offloading, the reverse is no news.
-        if self._device.type == "cpu" and survey.device.type == "cuda":
-            self._device = survey.device
-            marker.clock = self._make_clock(survey.device)
-        # A lone GPU has no peer to be compared with, so its plain model needs no hooks.
-        is_alone = world_size() == 1 and not adapter.reduces and chosen is None
-        blindness = Blindness.ONE_GPU if is_alone else survey.blindness
-        self._blindness = blindness or Blindness.NO_PASSES
-        events = Events(
-            wait=self._guard_marks(marker.on_wait),
-            waited=self._guard_marks(lambda *_: marker.on_waited()),
-            step=self._guard(self._on_adapters_step),
-        )
-        self._adapter_undo = adapter.intercept(events)
-        self._adapter_ends_steps = adapter.ends_steps
-        if blindness:
-            return
-        # Gradients come in about the reverse of the parameters' order.
-        marked = [] if adapter.waits_early else spaced(survey.parameters[::-1], INNER_MARKS)
-        marker.follow(adapter, len(marked), sum(p.numel() for p in survey.parameters))
-        self._watcher.watch(survey.entries, survey.others, marked)
-        self._trial_end = self._number + 1 + _TRIAL_STEPS
+        if self._subject.search(self._optimizers.seen, chosen):
+            self._searches_left = 0
 
-    def _unwatch(self) -> None:
-        self._watcher.unwatch()
-        hooks.undo_all(self._adapter_undo)
-        self._adapter_ends_steps = False
+    def _on_device(self, device: torch.device) -> None:
+        # A loop can use a GPU that Ray did not give it. With offloading, the reverse is no news.
+        if self._device.type == "cpu" and device.type == "cuda":
+            self._device = device
+            self._marker.clock = self._make_clock(device)
 
     def _mark(self) -> None:
         if self._manual_marks is None:
-            self._unwatch()
+            self._subject.release()
             self._manual_marks = 0
         if self._manual_marks == 0:
             self._pacer.stop()
@@ -181,7 +155,7 @@ class Probe:
 
     def _step(self) -> None:
         self._loop_ends_steps = True
-        if not self._adapter_ends_steps:
+        if not self._subject.ends_steps:
             self._end_step()
 
     def _on_adapters_step(self, *_: object) -> None:
@@ -198,10 +172,10 @@ class Probe:
         if turn is Turn.NOTHING:
             return
         if turn is Turn.NEW_LEADER and not (self._chosen or self._has_failed):
-            self._unwatch()
+            self._subject.release()
             self._searches_left = _SEARCHES
-            self._blindness = Blindness.NO_MODEL
-        adapter_has_steps = self._adapter_ends_steps
+            self._subject.blindness = Blindness.NO_MODEL
+        adapter_has_steps = self._subject.ends_steps
         if self._searches_left and self._manual_marks is None:
             self._search()
         # An adapter that is only now in place has missed this step.
@@ -209,18 +183,33 @@ class Probe:
             self._end_step()
 
     def _end_step(self) -> None:
+        timer = self._subject.timer
         if self._has_failed:
-            self._watcher.unwatch()
+            self._subject.stop_timing()
             self._end_unmarked_step()
         elif self._manual_marks:
             self._end_manual_step(self._manual_marks)
+        elif timer and timer.has_run:
+            self._end_hybrid_step(timer, has_stepped=True)
         elif self._marker.passes.is_open:
             self._end_watched_step(self._marker.passes.end_at_optimizer())
         else:
             self._end_unmarked_step()
 
     def _end_skipped_step(self) -> None:
-        self._end_watched_step(self._marker.passes.end_unstepped())
+        if self._subject.timer:
+            self._end_hybrid_step(self._subject.timer, has_stepped=False)
+        else:
+            self._end_watched_step(self._marker.passes.end_unstepped())
+
+    def _end_hybrid_step(self, timer: Timer, *, has_stepped: bool) -> None:
+        self._last_was_marked = True
+        outcome = timer.end_step(has_stepped=has_stepped)
+        if outcome is None:
+            self._close(None)
+            return
+        number = self._number + 1
+        self._close(Stamped(number, self._began_s, blindness=timer.blindness, work=outcome.work))
 
     def _end_watched_step(self, passes: int | None) -> None:
         """`passes` is None for a step that is not to be taken for a usual one."""
@@ -252,7 +241,7 @@ class Probe:
         self._marker.clock.stamp(END)
         self._unmarked_steps += 1
         is_usual = self._unmarked_steps > _SEARCHES
-        self._close(self._stamped(1, None, self._blindness) if is_usual else None)
+        self._close(self._stamped(1, None, self._subject.blindness) if is_usual else None)
         self._pacer.start_unmarked()
 
     def _stamped(
@@ -264,10 +253,8 @@ class Probe:
     def _close(self, stamped: Stamped | None) -> None:
         self._number += 1
         self._began_s = time.monotonic()
+        self._subject.end_step()
         self._marker.begin_step()
-        self._watcher.end_step()
-        if self._number == self._trial_end:
-            self._watcher.drop_uncalled()
         for known, times_s in self._marker.clock.close(stamped):
             self._emit(known.timing(times_s))
-        self._pacer.begin_step()
+        self._pacer.begin_step(is_sampled=self._subject.timer is not None)

@@ -5,7 +5,7 @@ waited for the others or for its host.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -31,12 +31,14 @@ _MOST_PAUSES = 32
 _SPARE_PAUSES = 4
 
 Phases = tuple[float | None, float | None, float | None]
+WorkReader = Callable[[Times], Work | None]
 Thing = TypeVar("Thing")
 
 
 class Timing(NamedTuple):
     """One rank's step. It has either marks, or in `blindness` the reason why it has none.
 
+    A hybrid job's step has `work` beside its `blindness`.
     `start_s` is on the host's monotonic clock. `phases_s` has the forward pass, the backward pass
     and the wait at the last collective.
     """
@@ -96,10 +98,13 @@ class Stamped:
     pauses: int = 0
     slots: tuple[int, ...] | None = None
     blindness: Blindness | None = None
+    work: WorkReader | None = None
 
     def timing(self, times_s: Times) -> Timing:
         if self.blindness:
-            return Timing(self.number, self.start_s, times_s[END], blindness=self.blindness)
+            work = self.work(times_s) if self.work else None
+            step_s = times_s[END]
+            return Timing(self.number, self.start_s, step_s, blindness=self.blindness, work=work)
         slots = range(_FIRST_PAUSE, _FIRST_PAUSE + 2 * self.pauses, 2)
         pauses_s = [(times_s[slot], times_s.get(slot + 1, math.inf)) for slot in slots]
         if self.slots is None:

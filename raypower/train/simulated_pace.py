@@ -8,6 +8,7 @@ from raypower.devices.simulated import SimulatedGpu
 # but not hurried, so even the best GPU must be the slower of the two.
 _TIMES_THE_CPU = 1.5
 # Work that each step has on top, so that in a tiny model the GPUs show above the CPU's noise.
+# A step that is sampled has none: it would land in one stretch, and hide a stage's real load.
 _EXTRA_WORK_S = 0.1
 
 
@@ -25,13 +26,13 @@ class SimulatedPace:
         self._work_s = 0.0
         self._owed_s = 0.0
 
-    def begin_step(self) -> None:
+    def begin_step(self, *, is_sampled: bool = False) -> None:
         if self._users.has_computed:
             return
         # The last step's work is drawn for in this one.
         work_s = self._work_s or _EXTRA_WORK_S
         self._slowness = self._own.compute(work_s) / work_s
-        self._extra_s = _EXTRA_WORK_S
+        self._extra_s = 0.0 if is_sampled else _EXTRA_WORK_S
         self._work_s = 0.0
 
     def finish(self, computed_s: float) -> None:

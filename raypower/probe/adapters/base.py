@@ -1,7 +1,7 @@
 """What the probe needs to know about a training framework."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -35,6 +35,11 @@ class Adapter:
     def knows(module: nn.Module) -> bool:
         """Whether this is one of the framework's modules."""
         raise NotImplementedError
+
+    @staticmethod
+    def is_stepped_by(module: Any, optimizer: object) -> bool:
+        """Whether this optimizer trains the module through copies of its parameters."""
+        return False
 
     def why_blind(self, module: nn.Module) -> Blindness | None:
         """Why marks would mislead, if the framework is not set up as plain data parallelism."""

@@ -71,6 +71,13 @@ class Taps(Protocol):
     def data_parallel_wait(self, owner: Any, name: Hashable) -> None:
         """A function in any chunk that may wait for data-parallel peers. Its time is left out."""
 
+    def uneven_work(self, owner: Any, name: Hashable) -> None:
+        """A function in a forward chunk whose work differs within a group, such as the experts'.
+
+        It counts in the chunk's time, and in no gap. Between a pair of all-to-alls that carry
+        tokens the probe knows this by itself.
+        """
+
 
 class Pipeline:
     """One is made for each worker. A framework that has a single stage may use it too.

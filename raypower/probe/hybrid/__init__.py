@@ -1,0 +1,1 @@
+"""Times jobs that are parallel by more than data. Their ranks report `Work` in place of marks."""
