@@ -1,6 +1,6 @@
 """A synchronous job on modelled GPUs, on a virtual clock."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,11 +11,14 @@ from raypower.protocol.telemetry import Throttle
 from raypower.sim import timeline
 from raypower.sim.fleet import Fleet
 from raypower.sim.gpu import Running
+from raypower.sim.hybrid import HybridJob
 from raypower.sim.scenario import Event, Scenario
 
 _HOST_SHARE = 0.003
 _HOST_JITTER = 0.1
 _MARK_NOISE_S = 0.0002
+# A busy time is estimated from a few of the step's passes.
+_BUSY_NOISE = 0.002
 _POWER_NOISE = 0.01
 _CLOCK_NOISE = 0.004
 _TEMP_NOISE_C = 0.5
@@ -45,6 +48,11 @@ class SimulatedCluster:
             Gpu(id=f"g{i}", node=f"n{node}", min_w=part.min_w, max_w=part.max_w, cap_w=found_w)
             for i, node in enumerate(self.fleet.node)
         ]
+        self.hybrid = HybridJob(scenario) if scenario.is_hybrid else None
+        if self.hybrid:
+            layout = self.hybrid.layout
+            places = zip(self.gpus, layout.stages, layout.groups, strict=True)
+            self.gpus = [replace(gpu, stage=stage, group=group) for gpu, stage, group in places]
         self.work_s = self._uneven_work_s(scenario.step_s)
         self._temp_c: Floats | None = None
         self.steps = 0
@@ -62,7 +70,8 @@ class SimulatedCluster:
             if event.is_on(self.steps):
                 self._befall(event, start_s)
         running = self.fleet.run(caps_w, self._temp_c)
-        line, power_w = self.lay_out(running, start_s, noise[1])
+        lengths = self.hybrid.lengths(self._random, 1) if self.hybrid else None
+        line, power_w = self.lay_out(running, start_s, noise[1], lengths)
         step_s = float(line.step_s)
         self._temp_c = self.fleet.temp_after_c(self._temp_c, power_w, step_s)
         blur_s = _MARK_NOISE_S * self._random.standard_normal(line.marks_s.shape)
@@ -77,18 +86,29 @@ class SimulatedCluster:
             temp_c=self._temp_c + _TEMP_NOISE_C * noise[4],
             throttle=[_THROTTLES[kind] for kind in kinds.tolist()],
         )
+        if self.hybrid:
+            busy_s = line.busy_s * (1 + _BUSY_NOISE * self._random.standard_normal(count))
+            sample = replace(
+                sample, marks_s=None, busy_s=busy_s, microbatches=scenario.microbatches
+            )
         self.steps += 1
         self.work_s = self.work_s * (1 + scenario.drift_per_h * scenario.step_s / 3600)
         return sample, Truth(step_s, power_w, running.clock_mhz, step_s - start_s - line.busy_s)
 
     def lay_out(
-        self, running: Running, start_s: Floats, noise: Floats
+        self, running: Running, start_s: Floats, noise: Floats, lengths: Floats | None = None
     ) -> tuple[timeline.Timeline, Floats]:
-        """The timeline and mean draws of a step, or of one for each row of `noise`."""
+        """The timeline and mean draws of a step, or of one for each row of `noise`.
+
+        A hybrid job needs its microbatches' `lengths`.
+        """
         scenario = self.scenario
         compute_s = self.work_s / running.speed * np.exp(scenario.jitter * noise)
-        lay = timeline.ddp if scenario.parallel == "ddp" else timeline.fsdp
-        line = lay(np.broadcast_to(start_s, compute_s.shape), compute_s, scenario.step_s)
+        if self.hybrid and lengths is not None:
+            line = self.hybrid.lay_out(start_s, compute_s, lengths)
+        else:
+            lay = timeline.ddp if scenario.parallel == "ddp" else timeline.fsdp
+            line = lay(np.broadcast_to(start_s, compute_s.shape), compute_s, scenario.step_s)
         waiting_w = np.minimum(self.fleet.part.waiting_w, running.draw_w)
         return line, waiting_w + (running.draw_w - waiting_w) * line.busy_s / line.step_s[..., None]
 
@@ -114,4 +134,5 @@ class SimulatedCluster:
 
     def _uneven_work_s(self, step_s: float) -> Floats:
         unevenness = self.scenario.uneven * self._random.standard_normal(len(self.gpus))
-        return np.asarray(0.95 * step_s * np.exp(unevenness))
+        loads = self.hybrid.loads if self.hybrid else 1.0
+        return np.asarray(0.95 * step_s * loads * np.exp(unevenness))

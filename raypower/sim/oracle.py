@@ -9,6 +9,7 @@ from raypower.budget.limits import Limit
 from raypower.config import Config
 from raypower.control.bounds import Bounds, Outside
 from raypower.sim.cluster import SimulatedCluster
+from raypower.sim.hybrid_oracle import HybridOracle
 from raypower.sim.scenario import Scenario
 
 _GRID = 48
@@ -19,7 +20,16 @@ _TILTS = (0.0, 0.3, 0.6)
 
 def best_caps_w(scenario: Scenario, config: Config, limits: Sequence[Limit] = ()) -> Floats:
     """For the cluster as it is after all its events: the most speed, or the least energy."""
-    oracle = _Oracle(scenario, config, limits)
+    cluster = SimulatedCluster(scenario)
+    bounds = Bounds(config, cluster.gpus, Outside(shares=limits))
+    base_w = bounds.fit(np.array([gpu.cap_w for gpu in cluster.gpus], dtype=float))
+    for _ in range(max((event.step + 1 for event in scenario.events), default=0)):
+        cluster.step(base_w)
+    if scenario.is_hybrid:
+        hybrid = HybridOracle(cluster, bounds, base_w)
+        saves_power = config.mode == "gpu-red"
+        return hybrid.thriftiest_w(config.max_slowdown) if saves_power else hybrid.fastest_w()
+    oracle = _Oracle(cluster, bounds, base_w, config.max_slowdown)
     tilts = _TILTS if scenario.jitter > 0.005 else _TILTS[:1]
     if config.mode == "gpu-red":
         return min(map(oracle.thriftiest_w, tilts), key=lambda caps_w: oracle.expect(caps_w)[1])
@@ -27,14 +37,14 @@ def best_caps_w(scenario: Scenario, config: Config, limits: Sequence[Limit] = ()
 
 
 class _Oracle:
-    def __init__(self, scenario: Scenario, config: Config, limits: Sequence[Limit]) -> None:
-        self._cluster = cluster = SimulatedCluster(scenario)
-        self._bounds = bounds = Bounds(config, cluster.gpus, Outside(shares=limits))
-        self._max_slowdown = config.max_slowdown
-        self._base_w = bounds.fit(np.array([gpu.cap_w for gpu in cluster.gpus], dtype=float))
-        for _ in range(max((event.step + 1 for event in scenario.events), default=0)):
-            cluster.step(self._base_w)
-        count = scenario.gpus
+    def __init__(
+        self, cluster: SimulatedCluster, bounds: Bounds, base_w: Floats, max_slowdown: float
+    ) -> None:
+        self._cluster = cluster
+        self._bounds = bounds
+        self._max_slowdown = max_slowdown
+        self._base_w = base_w
+        count = len(base_w)
         self._noise = np.random.default_rng(1).standard_normal((max(60, _DRAWS // count), count))
         # [gpu, point]
         self._grid_w = np.geomspace(bounds.floor_w, bounds.ceiling_w, _GRID, axis=1)

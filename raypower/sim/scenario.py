@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from raypower.sim.parts import PARTS, Part
+from raypower.sim.schedules import ScheduleName
 
 EventKind = Literal[
     "fan-failure",
@@ -41,12 +42,22 @@ class Scenario:
     `spread` replaces the part's own. With `reach`, the workload draws no more than that share of
     the highest cap. Caps land `cap_delay_steps` after they are asked for, or with None, when the
     heartbeats would bring them. `drift_per_h` is the share by which the work grows in an hour.
+
+    With a `tensor` size or `stages` above 1 the job is hybrid, and `parallel` does not apply.
+    `stage_loads` has each stage's work, in any unit. `length_jitter` is the standard deviation of
+    a microbatch's work, which all stages share.
     """
 
     part: Part = PARTS["h100"]
     gpus: int = 8
     gpus_per_node: int = 8
     parallel: Literal["ddp", "fsdp"] = "ddp"
+    tensor: int = 1
+    stages: int = 1
+    microbatches: int = 32
+    stage_loads: tuple[float, ...] = ()
+    schedule: ScheduleName = "1f1b"
+    length_jitter: float = 0.0
     spread: float | None = None
     uneven: float = 0.0
     jitter: float = 0.003
@@ -57,3 +68,24 @@ class Scenario:
     cap_delay_steps: int | None = 2
     events: tuple[Event, ...] = ()
     seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.gpus % (self.tensor * self.stages):
+            raise ValueError(
+                f"{self.gpus} GPUs do not divide into pipelines of {self.stages} × {self.tensor} "
+                f"(stages × tensor size); give a multiple of {self.stages * self.tensor}"
+            )
+        if self.stage_loads and len(self.stage_loads) != self.stages:
+            raise ValueError(
+                f"there are {len(self.stage_loads)} stage loads, and a pipeline size of "
+                f"{self.stages}; give one load for each stage"
+            )
+        if self.schedule == "interleaved" and self.microbatches % self.stages:
+            raise ValueError(
+                f"an interleaved schedule needs a multiple of {self.stages} microbatches, "
+                f"and there are {self.microbatches}"
+            )
+
+    @property
+    def is_hybrid(self) -> bool:
+        return self.tensor > 1 or self.stages > 1

@@ -105,6 +105,7 @@ class JobModel:
 
     def planner(self, bounds: Bounds, stride: float) -> Planner:
         estimate = self._busy.estimate()
+        curves = estimate.curves()
         noise = self._busy.noise
         # An error in the estimates has the same effect as jitter.
         error = float(np.median(estimate.variance)) / noise.total
@@ -112,19 +113,20 @@ class JobModel:
         if self._layout.group_count == len(self._layout.group):
             variances[0] = variances[1]
         softness = Softness(*(_SOFTNESS * np.sqrt(variances)).tolist()).at_least(_LEAST_SOFTNESS)
-        now = Stretch(estimate.curves.log_busy, self._log_step, self.log_step_variance)
+        now = Stretch(curves.log_busy, self._log_step, self.log_step_variance)
         self._fit.set_microbatches(self._microbatches or guess_microbatches(self._layout, now))
         if self._before is not None and self._steps:
             self._fit.learn(self._before, now, softness)
             self._before = None
         model, share = self._fit.best(now, softness)
-        return Planner(estimate.curves, model, softness, share, bounds, stride)
+        return Planner(curves, model, softness, share, bounds, stride)
 
     def worst_added(self, planner: Planner, caps_w: Floats, deviations: float) -> float:
         """What these caps would add to ln(step time), if each cut bit harder than is expected."""
-        steepest = self._busy.estimate().steepest(deviations)
-        slope = np.where(caps_w < planner.caps_w, steepest.slope, planner.curves.slope)
-        return planner.added(caps_w, steepest._replace(slope=slope))
+        steepest = self._busy.estimate().curves(deviations)
+        log_cap = np.log(caps_w)
+        log_busy = np.maximum(steepest.log_busy_at(log_cap), planner.curves.log_busy_at(log_cap))
+        return planner.added_by(log_busy)
 
     def _forget_steps(self) -> None:
         self._steps = 0
@@ -134,7 +136,7 @@ class JobModel:
         """The filters' prediction step, for a move to these caps."""
         added = 0.0
         uncertainty = 1.0
-        if self._busy.has_estimate:
+        if self._busy.estimate().is_known:
             planner = self.planner(bounds, stride=0.0)
             added = planner.added(caps_w)
             change = planner.curves.log_busy_at(np.log(caps_w)) - planner.curves.log_busy

@@ -9,7 +9,7 @@ import numpy as np
 
 from raypower.arrays import Floats
 from raypower.control.bounds import Bounds
-from raypower.control.hybrid.busy import Curves
+from raypower.control.hybrid.curves import Curves
 from raypower.control.hybrid.step_model import Softness, StepModel
 
 # The search starts at this softness, where it takes long strides, and ends at the job's own.
@@ -55,9 +55,11 @@ class Planner:
         """The caps of least energy that add no more than `room` to ln(step time)."""
         return self._search(room)
 
-    def added(self, caps_w: Floats, curves: Curves | None = None) -> float:
-        """What these caps would add to ln(step time), by its own curves or by others."""
-        log_busy = (curves or self.curves).log_busy_at(np.log(caps_w))
+    def added(self, caps_w: Floats) -> float:
+        """What these caps would add to ln(step time)."""
+        return self.added_by(self.curves.log_busy_at(np.log(caps_w)))
+
+    def added_by(self, log_busy: Floats) -> float:
         return self.share * (self.model.log_time(log_busy, self.softness) - self._log_time)
 
     def energy_saved(self, caps_w: Floats) -> float:

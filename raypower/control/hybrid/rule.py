@@ -17,7 +17,7 @@ _WORTH_WATTS = 0.01
 # With the slowdown's standard error above this, only a baseline can tell which way to move.
 _MOST_SLOWDOWN_ERROR = 0.03
 # A slowdown this near to its bound is left alone, however well it is known.
-_LEAST_TOLERANCE = 0.0003
+_LEAST_TOLERANCE = 0.0005
 # A move may add this much more than is allowed, if every slope is this many deviations steeper.
 _RISK = 0.01
 _RISK_DEVIATIONS = 2.0
@@ -48,10 +48,13 @@ def save_power(model: JobModel, planner: Planner, bound: float) -> Move | None:
     if model.slowdown.error > _MOST_SLOWDOWN_ERROR:
         return None
     room = room_under(bound, model)
-    tolerance = max(_LEAST_TOLERANCE, bound / 50, math.sqrt(model.log_step_variance))
+    # Just after a move, the slowdown is known from few steps.
+    tolerance = max(_LEAST_TOLERANCE, bound / 50, 2 * math.sqrt(model.log_step_variance))
+    if model.is_tuned and abs(room) < tolerance:
+        room = 0.0
     standing = against_bound(math.expm1(model.slowdown.slowdown), bound)
     planned_w = planner.thriftiest_w(room)
-    if room < -tolerance:
+    if room < 0:
         return Move(np.maximum(planned_w, planner.caps_w), f"backing off, as {standing}")
     planned_w = _within_risk(model, planner, planned_w, allowed=max(room, 0.0))
     if planner.energy_saved(planned_w) > _WORTH_ENERGY:
