@@ -114,6 +114,8 @@ class RigJob:
         self.rig, self.gpus, self.attempts, self.lines, self.loader_s = rig, gpus, 0, [], 0.0
         # With a blindness, the steps have no marks, as the probe sends them.
         self.blindness = None
+        # With a `Shape`, it is a hybrid job.
+        self.shape = None
         settings = given(Config(**{"warmup_steps": 0} | settings))
         self.spec = JobSpec(
             id=job_id or f"id-{name}", name=name, settings=settings, started_s=rig.now_s
@@ -150,6 +152,11 @@ class RigJob:
             return
         self.step += 1
         caps_w = self.rig.caps_w()
+        if self.shape:
+            paces = [APPETITES[gpu % 4] * (650 / caps_w[gpu]) ** 0.5 for gpu in self.gpus]
+            for rank, step in enumerate(self.shape.steps(self.step, self.rig.now_s - 0.4, paces)):
+                self.post(rank, steps=[step])
+            return
         starts_s = [0.001 + self.loader_s * (rank == 0) for rank in range(len(self.gpus))]
         ends_s = [
             start_s + APPETITES[gpu % 4] * (650 / caps_w[gpu]) ** 0.5

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Mapping
 
 from rich.console import Group, RenderableType
-from rich.table import Table
 from rich.text import Text
 
 from raypower.cli.options import plain
+from raypower.cli.render_gpus import gpu_tables
 from raypower.cli.tables import milliseconds, number, table
 from raypower.measure.causes import WORDS
 from raypower.measure.kinds import Kind
@@ -15,7 +15,7 @@ from raypower.report.fields import Fields
 from raypower.report.summary import describe_changes
 
 _DECISIONS_SHOWN = _STRAGGLERS_SHOWN = _LOANS_SHOWN = _ENDED_SHOWN = 3
-_GPUS_SHOWN = 32
+_BUDGETS_SHOWN = 32
 _ENDED = ("finished", "failed", "stopped")
 
 
@@ -92,19 +92,15 @@ def _job(job: Fields) -> RenderableType:
     if job.get("control"):
         lines.append(plain(f"control: {job['control']}, as {job['control_reason']}"))
     if job["step_s"] is not None:
-        step = f"step {job['step']}, {milliseconds(job['step_s'])} ms"
-        straggler = "none stands out" if job["straggler"] is None else f"rank {job['straggler']}"
-        can_tell = job.get("control") != Kind.UNIFORM.value
-        lines.append(f"{step}; straggler: {straggler}" if can_tell else step)
+        lines.append(_pace(job))
     if job["restarts"]:
         lines.append(f"worker restarts: {job['restarts']}")
-    for own in job["budgets"][:_GPUS_SHOWN]:
+    for own in job["budgets"][:_BUDGETS_SHOWN]:
         name = _name(own, {}) if own["level"] == "node" else "job"
         lines.append(
             f"{name} budget {own['limit_w']:g} W: {'; '.join([_standing(own), *own['why']])}"
         )
-    if job["gpus"]:
-        lines.append(_gpus(job))
+    lines += gpu_tables(job)
     if job["diagnosis"]:
         lines.append(job["diagnosis"]["summary"])
         for one in job["diagnosis"]["stragglers"][:_STRAGGLERS_SHOWN]:
@@ -121,23 +117,17 @@ def _job(job: Fields) -> RenderableType:
     return Group(*lines, "")
 
 
+def _pace(job: Fields) -> str:
+    parts = [f"step {job['step']}, {milliseconds(job['step_s'])} ms"]
+    if job.get("control") not in (Kind.UNIFORM.value, Kind.PER_GROUP.value):
+        straggler = "none stands out" if job["straggler"] is None else f"rank {job['straggler']}"
+        parts.append(f"straggler: {straggler}")
+    # An older coordinator's diagnosis does not have this field.
+    heavy_stage = (job["diagnosis"] or {}).get("heavy_stage")
+    if heavy_stage is not None:
+        parts.append(f"heavy stage: {heavy_stage}")
+    return "; ".join(parts)
+
+
 def _warnings(texts: list[str]) -> list[RenderableType]:
     return [Text(f"warning: {plain(text)}", style="yellow") for text in texts]
-
-
-def _gpus(job: Fields) -> Table:
-    rows = table("rank", "node", "GPU", "cap W", "draw W", "MHz", "°C", "lead ms", "host ms")
-    gpus = job["gpus"]
-    if len(gpus) > _GPUS_SHOWN:
-        rows.caption = f"the {_GPUS_SHOWN} with least lead, of {len(gpus)}; --json has all"
-        gpus = sorted(gpus, key=lambda gpu: gpu["lead_s"] or 0)[:_GPUS_SHOWN]
-    for gpu in gpus:
-        rows.add_row(
-            str(gpu["rank"]),
-            gpu["node"][:6],
-            plain(gpu["id"] or "-")[:14],
-            *(number(gpu[key]) for key in ("cap_w", "power_w", "clock_mhz", "temp_c")),
-            *(milliseconds(gpu[key]) for key in ("lead_s", "host_s")),
-            style="bold" if gpu["rank"] == job["straggler"] else None,
-        )
-    return rows

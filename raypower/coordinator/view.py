@@ -16,8 +16,8 @@ from raypower.protocol.ids import node_label
 from raypower.protocol.state import SCHEMA, Findings, GpuState, JobState, State
 
 _MOST_WARNINGS = 20
-# A GPU's lead, its host's lag, and its three phases.
-_TIMES = 5
+# A GPU's lead, its host's lag, its three phases, and its busy time.
+_TIMES = 6
 
 
 def describe(arbiter: Arbiter, now_s: float) -> State:
@@ -76,11 +76,12 @@ def describe_findings(job: Job) -> Findings:
 
 def describe_gpus(attempt: Attempt) -> list[GpuState]:
     times_s = _times_s(attempt)
+    layout = attempt.signal.layout
     gpus: list[GpuState] = []
     for rank, (node, name) in sorted(attempt.ranks.items()):
         device = attempt.devices.get(rank) or node.device(name)
         sensors = device.telemetry
-        lead_s, host_s, forward_s, backward_s, wait_s = times_s[rank]
+        lead_s, host_s, forward_s, backward_s, wait_s, busy_s = times_s[rank]
         gpus.append(
             {
                 "rank": rank,
@@ -99,6 +100,9 @@ def describe_gpus(attempt: Attempt) -> list[GpuState]:
                 "forward_s": forward_s,
                 "backward_s": backward_s,
                 "wait_s": wait_s,
+                "stage": layout.stages[rank] if layout else None,
+                "group": layout.groups[rank] if layout else None,
+                "busy_s": busy_s,
             }
         )
     return gpus
@@ -110,7 +114,8 @@ def _times_s(attempt: Attempt) -> list[list[float | None]]:
     summary = attempt.window.summary()
     phases_s = attempt.phases_s()
     if summary and phases_s is not None and not attempt.problem:
-        times_s[:] = np.column_stack([summary.lead_s, summary.start_s, phases_s])
+        busy_s = summary.busy.busy_s if summary.busy else np.full(attempt.world_size, np.nan)
+        times_s[:] = np.column_stack([summary.lead_s, summary.start_s, phases_s, busy_s])
     return list(np.where(np.isnan(times_s), np.array(None), times_s).tolist())
 
 

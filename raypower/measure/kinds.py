@@ -1,12 +1,9 @@
-"""The kinds of control, and which of them a job's steps allow."""
+"""The kinds of control, with the reasons for each."""
 
 from enum import Enum
 from typing import NamedTuple
 
 from raypower.protocol.blindness import Blindness
-
-# This many steps in a row must show another kind before the job changes to it.
-_CHANGE_STEPS = 5
 
 
 class Kind(str, Enum):
@@ -33,12 +30,21 @@ class Control(NamedTuple):
 _MARK_BY_HAND = (
     "call raypower.mark() where each step's compute begins and ends, and raypower.step() after it"
 )
+_SHOW_COLLECTIVES = (
+    "for a cap for each GPU, launch them through torch.distributed, outside any CUDA graph"
+)
 
 PER_GPU = Control(Kind.PER_GPU, "each GPU's own time is measured")
 PER_GROUP = Control(
     Kind.PER_GROUP,
     "the collectives inside its groups cannot be seen, so each group is timed as a whole",
-    "for a cap for each GPU, use DTensor's collectives, outside any CUDA graph",
+    _SHOW_COLLECTIVES,
+)
+ONE_HIDDEN_GROUP = Control(
+    Kind.UNIFORM, "its GPUs are one group, whose collectives cannot be seen", _SHOW_COLLECTIVES
+)
+UNSOUND_WORK = Control(
+    Kind.UNIFORM, "what its ranks report of their stages, groups and times does not fit together"
 )
 BUDGET_ONLY = Control(
     Kind.BUDGET_ONLY,
@@ -86,18 +92,3 @@ _UNKNOWN = Control(Kind.UNIFORM, "only the steps can be seen")
 def uniform(blindness: str) -> Control:
     """`blindness` is a `Blindness` or its value, which may be one that only a later release has."""
     return next((control for known, control in _UNIFORM.items() if known == blindness), _UNKNOWN)
-
-
-class Signal:
-    """Follows what a job's steps allow. A few odd steps change nothing."""
-
-    def __init__(self) -> None:
-        self.control = BUDGET_ONLY
-        self._unlike_steps = 0
-
-    def see(self, allowed: Control) -> None:
-        is_alike = allowed.kind is self.control.kind
-        self._unlike_steps = 0 if is_alike else self._unlike_steps + 1
-        if is_alike or self.control is BUDGET_ONLY or self._unlike_steps >= _CHANGE_STEPS:
-            self.control = allowed
-            self._unlike_steps = 0

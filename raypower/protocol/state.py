@@ -47,6 +47,9 @@ class GpuState(TypedDict):
     forward_s: float | None
     backward_s: float | None
     wait_s: float | None
+    stage: int | None
+    group: str | None
+    busy_s: float | None
 
 
 class Straggler(TypedDict):

@@ -8,6 +8,7 @@ import jinja2
 from raypower.measure.causes import WORDS
 from raypower.report import plots
 from raypower.report.record import Record
+from raypower.report.stage_plot import by_stage
 from raypower.report.summary import describe_energy, first_findings, summarise
 
 _MOST_CHANGES = 200
@@ -38,7 +39,8 @@ def _pictures(record: Record) -> dict[str, bytes | None]:
         return {}
     first = first_findings(record)
     last = record.findings[-1] if record.findings else None
-    stragglers = first.diagnosis["stragglers"] if first and first.diagnosis else []
+    diagnosis = first.diagnosis if first and first.diagnosis else {"stragglers": []}
+    slow_ranks = [straggler["rank"] for straggler in diagnosis["stragglers"]]
     panels = {}
     if first and first.leads_s and not first.tuned:
         panels["Before any move"] = first.leads_s
@@ -46,7 +48,8 @@ def _pictures(record: Record) -> dict[str, bytes | None]:
         panels["At the end"] = last.leads_s
     return {
         "Lead through a step": plots.leads(panels, "mark") if panels else None,
-        "Over the run": plots.over_time(record, stragglers[0]["rank"] if stragglers else None),
+        "Stages and groups": by_stage(record, slow_ranks, diagnosis.get("heavy_stage")),
+        "Over the run": plots.over_time(record, slow_ranks[0] if slow_ranks else None),
         "Nodes and their GPUs": plots.node_map(record),
         "Budgets and their use": plots.budgets(record),
     }

@@ -27,8 +27,8 @@ _STYLE: Any = {
     # A name with dollar signs in it is not a formula.
     "text.parse_math": False,
 }
-_LAST = "#c2410c"
-_OTHERS = "#2563eb"
+LAST = "#c2410c"
+OTHERS = "#2563eb"
 _MOST_LINES = 16
 _MOST_POINTS = 1200
 _MOST_LABELS = 32
@@ -60,7 +60,7 @@ def leads(panels: Mapping[str, Leads], x_label: str) -> bytes:
         for axes, (title, ranks) in zip(row, panels.items(), strict=True):
             for place, (rank, lead_s) in reversed(list(enumerate(ranks))):
                 label = {0: f"rank {rank}, least lead", 1: "other ranks"}.get(place)
-                style = {"color": _OTHERS, "alpha": 0.45} if place else {"color": _LAST, "lw": 2}
+                style = {"color": OTHERS, "alpha": 0.45} if place else {"color": LAST, "lw": 2}
                 axes.plot(np.array(lead_s, dtype=float) * 1e3, label=label, **style)
             axes.set(title=title, xlabel=x_label)
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -158,8 +158,8 @@ def budgets(record: Record) -> bytes | None:
             minutes = _minutes([h[0] for h in history], record)
             for key, label, colour in (
                 ("limit_w", "limit", "#111827"),
-                ("caps_w", "caps", _LAST),
-                ("power_w", "draw", _OTHERS),
+                ("caps_w", "caps", LAST),
+                ("power_w", "draw", OTHERS),
             ):
                 watts = np.array([getattr(use, key) for _, use in history], dtype=float)
                 axes.plot(
@@ -177,19 +177,19 @@ def budgets(record: Record) -> bytes | None:
 
 def _fleet(axes: Axes, minutes: Floats, values: Floats, straggler: int | None) -> None:
     if values.shape[1] <= _MOST_LINES:
-        axes.plot(minutes, values, color=_OTHERS, alpha=0.45, lw=1)[0].set_label("each GPU")
+        axes.plot(minutes, values, color=OTHERS, alpha=0.45, lw=1)[0].set_label("each GPU")
     else:
         low, tenth, middle, ninetieth, high = np.nanpercentile(values, [0, 10, 50, 90, 100], axis=1)
-        axes.fill_between(minutes, low, high, color=_OTHERS, alpha=0.12, lw=0, label="all GPUs")
+        axes.fill_between(minutes, low, high, color=OTHERS, alpha=0.12, lw=0, label="all GPUs")
         axes.fill_between(
-            minutes, tenth, ninetieth, color=_OTHERS, alpha=0.25, lw=0, label="middle 80%"
+            minutes, tenth, ninetieth, color=OTHERS, alpha=0.25, lw=0, label="middle 80%"
         )
-        axes.plot(minutes, middle, color=_OTHERS, lw=1, label="median")
+        axes.plot(minutes, middle, color=OTHERS, lw=1, label="median")
     if straggler is not None and straggler < values.shape[1]:
         axes.plot(
             minutes,
             values[:, straggler],
-            color=_LAST,
+            color=LAST,
             lw=1.5,
             label=f"rank {straggler}, the straggler",
         )

@@ -21,6 +21,7 @@ _WHERE = "a job leaves its record in its storage, as raypower/ID.jsonl"
 _SHARES = {"sample": 0.35, "findings": 0.08, "gpus": 0.02, "change": 0.5}
 
 Values = list[float | None] | None
+Stage = Annotated[int, Meta(ge=0, lt=1 << 31)]
 
 
 class RecordError(Exception):
@@ -44,6 +45,8 @@ class Place(Struct):
     id: str | None
     node: str
     host: str
+    stage: Stage | None = None
+    group: str | None = None
 
 
 class Gpus(_Line, tag="gpus"):
@@ -60,9 +63,10 @@ class Point(_Line, tag="sample"):
     clock_mhz: Values
     temp_c: Values
     lead_s: Values
+    busy_s: Values = None
 
     def __post_init__(self) -> None:
-        series = (self.power_w, self.clock_mhz, self.temp_c, self.lead_s)
+        series = (self.power_w, self.clock_mhz, self.temp_c, self.lead_s, self.busy_s)
         if not self.cap_w or any(values and len(values) != len(self.cap_w) for values in series):
             raise ValueError("its lists are not all of one value for each GPU")
 
@@ -90,6 +94,7 @@ class _Straggler(Struct):
 class _Diagnosis(Struct):
     summary: str
     stragglers: list[_Straggler]
+    heavy_stage: Stage | None = None
 
 
 class _Interval(Struct):

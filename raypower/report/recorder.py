@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from raypower.arrays import Floats
+from raypower.measure.layout import Layout
 from raypower.measure.sample import Sample
 from raypower.measure.window import StepWindow, WindowSummary
 
@@ -37,6 +38,7 @@ class Recorder:
         self._overdue_s = 0.0
         self._findings_at = 1
         self._gpus: Sequence[object] = ()
+        self._layout: Layout | None = None
         self._was_tuned = False
 
     def add_energy(self, energy_j: float) -> None:
@@ -53,8 +55,7 @@ class Recorder:
         self._due_s = now_s + _period_s(len(summary.lead_s))
         step_s = float(np.median(self._steps_s))
         self._steps_s = []
-        lead_s = summary.lead_s if summary.has_marks else None
-        self._add_sample(sample, step_s, lead_s, baseline_w, now_s)
+        self._add_sample(sample, step_s, summary, baseline_w, now_s)
 
     def is_overdue(self, now_s: float) -> bool:
         """Whether it is time for `see_sensors`, as no step has come for a while."""
@@ -68,7 +69,7 @@ class Recorder:
         self,
         sample: Sample,
         step_s: float | None,
-        lead_s: Floats | None,
+        summary: WindowSummary | None,
         baseline_w: Floats | None,
         now_s: float,
     ) -> None:
@@ -77,6 +78,8 @@ class Recorder:
         tuned = baseline_w is not None and bool((np.abs(cap_w - baseline_w) >= 1).any())
         self._was_tuned |= tuned
         self._samples += 1
+        lead_s = summary.lead_s if summary and summary.has_marks else None
+        hybrid = {"busy_s": _listed(summary.busy.busy_s, 5)} if summary and summary.busy else {}
         self._add(
             "sample",
             now_s,
@@ -89,6 +92,7 @@ class Recorder:
             clock_mhz=_listed(sample.clock_mhz, 0),
             temp_c=_listed(sample.temp_c, 1),
             lead_s=_listed(lead_s, 5),
+            **hybrid,
         )
 
     def note_change(self, step: int, reason: str, caps_w: Floats | None, now_s: float) -> None:
@@ -107,9 +111,12 @@ class Recorder:
     ) -> None:
         """`gpus` has the id, node and host of each rank."""
         self._findings_at = self._samples + max(_FINDINGS_EVERY, min(self._samples // 10, 30))
-        if gpus != self._gpus:
+        layout = summary.busy.layout if summary and summary.busy else None
+        # A job that loses its busy times keeps its stages on record, for the samples so far.
+        if gpus != self._gpus or (layout and layout != self._layout):
             self._gpus = gpus
-            self._add("gpus", now_s, gpus=[{"id": i, "node": n, "host": h} for i, n, h in gpus])
+            self._layout = layout
+            self._add("gpus", now_s, gpus=_places(gpus, layout))
         self._add(
             "findings",
             now_s,
@@ -141,6 +148,18 @@ class Recorder:
 
 def _period_s(gpus: int) -> float:
     return max(_SAMPLE_S, _SAMPLE_S_PER_GPU * gpus)
+
+
+def _places(
+    gpus: Sequence[tuple[str | None, str, str]], layout: Layout | None
+) -> list[dict[str, object]]:
+    places: list[dict[str, object]] = [
+        {"id": name, "node": node, "host": host} for name, node, host in gpus
+    ]
+    if layout:
+        for place, stage, group in zip(places, layout.stages, layout.groups, strict=True):
+            place.update(stage=stage, group=group)
+    return places
 
 
 def _profiles(summary: WindowSummary) -> list[tuple[int, list[float] | None]]:

@@ -5,6 +5,7 @@ import pytest
 from raypower.cli import main, render_state, tables
 from raypower.protocol.state import no_coordinator
 from tests.rig import Rig
+from tests.shapes import Shape
 
 
 def shown(state):
@@ -39,6 +40,47 @@ def test_jobs_lend_by_name_and_a_starting_job_says_why_it_waits():
     text = shown(rig.state())
     assert "cluster: finetune lends 300 W to pretrain" in text
     assert "waiting for 4 s: Ray has not started its workers" in text
+
+
+def pipeline_state(nodes=2, **shape):
+    rig = Rig(nodes)
+    rig.start(gpus=range(2 * nodes)).shape = Shape(loads=(1.0, 1.3), tensor=2, **shape)
+    rig.train(14)
+    return rig.state()
+
+
+def test_a_pipeline_is_shown_by_stage_with_its_heavy_stage_and_its_slow_gpu():
+    text = shown(pipeline_state())
+    rows = [" ".join(line.split()) for line in text.splitlines()]
+    assert "0 2 1 1000.0 1000.0 650" in rows
+    assert "1 2 1 1365.0 1430.0 650 heavy, slow GPU" in rows
+    assert "straggler: rank 3; heavy stage: 1" in text
+    assert "Move layers" in text
+
+
+def test_of_a_large_pipeline_the_gpus_that_are_slowest_for_their_stage_are_shown():
+    text = shown(pipeline_state(nodes=20))
+    ranks = [line.split()[0] for line in text.splitlines() if " node-" in line]
+    assert len(ranks) == 32
+    assert set(ranks[:10]) == {str(rank) for rank in range(3, 40, 4)}
+
+
+def test_groups_that_are_timed_as_a_whole_are_not_said_to_have_no_straggler():
+    text = shown(pipeline_state(is_hidden=True))
+    assert "control: per-group" in text
+    assert "straggler:" not in text
+
+
+def test_a_state_from_before_stages_is_shown():
+    rig = Rig()
+    rig.start()
+    rig.train(14)
+    state = rig.state()
+    [job] = state["jobs"]
+    del job["diagnosis"]["heavy_stage"]
+    for gpu in job["gpus"]:
+        del gpu["stage"], gpu["group"], gpu["busy_s"]
+    assert shown(state) == shown(rig.state())
 
 
 def test_with_no_coordinator_it_says_how_one_starts():

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import random
 import shutil
 import tempfile
 from contextlib import suppress
@@ -12,6 +13,7 @@ from unittest import mock
 from raypower import ConfigError
 from raypower.cli.restore import is_restored
 from raypower.coordinator import view
+from tests.shapes import Shape
 from tests.system.checks import Broken
 from tests.system.jobs import Job
 from tests.system.world import World
@@ -20,6 +22,15 @@ MODES = ("observe", "gpu-red", "gpu-realloc", "cpu-slosh", "cpu-slosh")
 # The rounds between two events: often none, so that one falls into the middle of another.
 PAUSES = (0, 0, 1, 1, 2, 3, 5, 8, 20)
 SETTLING_ROUNDS = 45
+# None is a data-parallel job. The last has a number of microbatches that cannot be.
+SHAPES = (
+    *[None] * 4,
+    Shape(loads=(1.0, 1.3)),
+    Shape(loads=(1.2, 1.0), tensor=2, microbatches=4),
+    Shape(tensor=2, microbatches=1),
+    Shape(tensor=2, microbatches=1, is_hidden=True),
+    Shape(microbatches=-1),
+)
 # Only a run's own code has a say in when its files are written, so they may as well be in memory.
 SCRATCH = "/dev/shm" if Path("/dev/shm").is_dir() else None
 
@@ -43,8 +54,11 @@ def weight(share):
 class Events:
     """To add a kind of event, add a method with a `weight`."""
 
-    def __init__(self, world):
+    def __init__(self, world, seed, shapes):
         self.world = world
+        self.shapes = shapes
+        # Shapes are drawn apart, so that a seed gives the same events with and without them.
+        self.shape_random = random.Random(seed)
         self.checks = world.checks
         self.random = world.random
         self.has_administrator = self.random.random() < 0.65
@@ -60,8 +74,15 @@ class Events:
         )
         with suppress(ConfigError):
             event(self, host, job)
+        self.shape_jobs()
         self.checks.read_state()
         self.world.run(self.random.choice(PAUSES))
+
+    def shape_jobs(self):
+        """A job that has taken a step seldom changes its shape."""
+        for job in self.world.jobs:
+            if not job.step or self.shape_random.random() < 0.05:
+                job.shape = self.shape_random.choice(self.shapes)
 
     def chance(self, share):
         return self.random.random() < share
@@ -388,11 +409,11 @@ class Events:
             raise Broken("after `down`, a journal or the ledger still has entries")
 
 
-def survive(seed, events):
+def survive(seed, events, shapes=SHAPES):
     """Raises `Broken` at the first promise that does not hold."""
     with tempfile.TemporaryDirectory(dir=SCRATCH) as folder, mock.patch("os.fsync", lambda _: None):
         world = World(seed, Path(folder))
-        fate = Events(world)
+        fate = Events(world, seed, shapes)
         try:
             for _ in range(events):
                 fate.strike()

@@ -19,6 +19,8 @@ class Job:
             id=world.new_id("job"), name=name, settings=settings, started_s=started_s
         )
         self.word = Announcement(job=self.spec, record_format=FORMAT)
+        # With a `Shape`, it is a hybrid job.
+        self.shape = None
         self.attempts = 0
         self.workers = []
         self.announce()
@@ -63,8 +65,12 @@ class Job:
             0.001 + APPETITES[rank % 4] * (gpu.default_w / gpu.watts) ** 0.5
             for rank, gpu in enumerate(self.gpus)
         ]
-        for rank, end_s in enumerate(ends_s):
-            step = Step(self.step, self.world.now_s - 0.4, max(ends_s), (0.001, end_s))
+        start_s = self.world.now_s - 0.4
+        if self.shape:
+            steps = self.shape.steps(self.step, start_s, ends_s)
+        else:
+            steps = [Step(self.step, start_s, max(ends_s), (0.001, end_s)) for end_s in ends_s]
+        for rank, step in enumerate(steps):
             self.post(rank, steps=[step])
 
     def post(self, rank, **news):

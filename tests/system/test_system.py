@@ -14,7 +14,7 @@ from tests.system.checks import Broken
 from tests.system.events import survive
 
 EVENTS = 80
-# Each of these reaches what few seeds do.
+# With only data-parallel jobs, each of these reaches what few seeds do.
 RARE = {
     359: "a foreign write to a GPU that is hung",
     635: "a GPU that a departed node had reported long before it left",
@@ -22,7 +22,7 @@ RARE = {
     2507: "a host that leaves under budgets whose record was lost",
     3323: "a GPU whose range cannot be read just after `restore`",
 }
-SEEDS = [*range(16), *RARE]
+SEEDS = range(16)
 # Where a fix is taken out, the search stops at the first seed that shows it.
 SEARCHED = range(400)
 
@@ -37,9 +37,10 @@ def quiet():
 
 def test_budgets_hold_reports_are_true_and_caps_come_back():
     tallies = [survive(seed, EVENTS) for seed in SEEDS]
+    tallies += [survive(seed, EVENTS, shapes=[None]) for seed in RARE]
     assert sum(tally.writes for tally in tallies) > 500
     assert sum(tally.claims for tally in tallies) > 5000
-    assert sum(tally.restores for tally in tallies) > 2 * len(SEEDS)
+    assert sum(tally.restores for tally in tallies) > 2 * len(tallies)
 
 
 def count_a_rejoined_gpu_under_both_ids(patch):

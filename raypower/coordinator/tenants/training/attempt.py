@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,9 +13,9 @@ from raypower.coordinator.nodes import NodeState
 from raypower.measure import kinds
 from raypower.measure.energy import EnergyMeter
 from raypower.measure.lateness import MeasuredStep
-from raypower.measure.step_table import StepTable, marks_of
+from raypower.measure.signals import Signal, SteadySignal, contents_of
+from raypower.measure.step_table import StepTable
 from raypower.measure.window import StepWindow
-from raypower.protocol.blindness import Blindness
 from raypower.protocol.keeper import DeviceReport
 from raypower.protocol.messages import Step, Verdict, WorkerGroup
 
@@ -62,7 +63,7 @@ class Attempt:
         self._phases: deque[list[Step]] = deque(maxlen=_PHASE_STEPS)
         self._awaited = 0
         self._step_s = 0.0
-        self._signal = kinds.Signal()
+        self._signal = SteadySignal()
         self._problem_s = -math.inf
         self.meter = EnergyMeter(group.world_size)
 
@@ -77,11 +78,15 @@ class Attempt:
     def control(self) -> kinds.Control:
         """The best that its steps allow. A long evaluation or checkpoint does not change that."""
         has_lost_probe = self._problem_s >= self._stepped_s
-        return kinds.BUDGET_ONLY if has_lost_probe else self._signal.control
+        return kinds.BUDGET_ONLY if has_lost_probe else self.signal.control
+
+    @property
+    def signal(self) -> Signal:
+        return self._signal.current
 
     @property
     def is_uniform(self) -> bool:
-        return self._signal.control.kind is kinds.Kind.UNIFORM
+        return self.signal.is_uniform
 
     @property
     def has_all_ranks(self) -> bool:
@@ -169,28 +174,23 @@ class Attempt:
         return self._with_sensors(math.nan, np.empty((self.world_size, 0)), caps_w)
 
     def _measure(self, parts: list[Step]) -> MeasuredStep | None:
-        """None for a step that lacks the marks that the job's others have."""
+        """None for a step that lacks the marks or the busy times that the job's others have."""
         self.step = parts[0].number
         self._step_s = float(np.median([part.step_s for part in parts]))
-        marks_s = marks_of(parts)
-        self._signal.see(self._allowed_by(parts, marks_s))
-        if not self.is_uniform and not marks_s.size:
-            return None
+        signal, marks_s, joined = contents_of(parts)
+        self._signal.see(signal)
         if self.is_uniform and self.world_size > 1:
             marks_s = marks_s[:, :0]
+            joined = None
+        elif not signal.is_like(self.signal):
+            return None
         self._phases.append(parts)
         sample = self._with_sensors(self._step_s, marks_s, [part.cap_w for part in parts])
-        step = MeasuredStep(sample)
+        if joined:
+            sample = replace(sample, busy_s=joined.busy_s, microbatches=joined.microbatches)
+        step = MeasuredStep(sample, joined.layout if joined else None)
         self.window.add(step)
         return step
-
-    def _allowed_by(self, parts: list[Step], marks_s: Floats) -> kinds.Control:
-        if self.world_size == 1:
-            return kinds.uniform(Blindness.ONE_GPU)
-        if marks_s.size:
-            return kinds.PER_GPU
-        reasons = (part.blindness for part in parts if part.blindness)
-        return kinds.uniform(next(reasons, Blindness.UNLIKE_RANKS))
 
     def _with_sensors(self, step_s: float, marks_s: Floats, caps_w: list[float | None]) -> Sample:
         sensors = [self.devices[index].telemetry for index in range(self.world_size)]

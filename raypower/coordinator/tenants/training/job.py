@@ -342,7 +342,7 @@ class Job:
     def _on_step(self, attempt: Attempt, step: MeasuredStep, now_s: float) -> None:
         steering = self._unfrozen_steering
         if steering and not attempt.problem:
-            self._record(steering.set_control(attempt.control, attempt.is_uniform), now_s)
+            self._record(steering.set_control(attempt.signal), now_s)
             self._record(steering.on_step(step), now_s)
         self.recorder.see(step.sample, attempt.window, self._baseline_w, now_s)
 

@@ -19,6 +19,7 @@ from raypower.coordinator.store import WarmStart
 from raypower.coordinator.tenants.training.cpu_loans import CpuLoans
 from raypower.measure import kinds
 from raypower.measure.lateness import MeasuredStep
+from raypower.measure.signals import Signal
 from raypower.protocol.grants import Seat
 from raypower.protocol.ids import loan_id
 from raypower.protocol.keeper import Hold
@@ -63,6 +64,8 @@ class Steering:
         self._ledger = ledger
         self._nodes = nodes
         self._advisor = Advisor(config)
+        # The one that the controller is set for. A new controller expects marks.
+        self._signal = Signal(kinds.PER_GPU)
         self.loans = CpuLoans(owner, config, nodes, self._controller.bounds.nodes)
         self._wanted_w: Floats | None = None
         self._open_budgets()
@@ -138,6 +141,11 @@ class Steering:
                 f"as gpu-red does. To gain speed, set budget_w below {ceiling_w.sum():g}, "
                 "or max_cap_w above the caps found if the GPUs allow it"
             )
+        if self._signal.layout and self._config.policy == "lit-silicon":
+            advice.append(
+                "the lit-silicon policy is for data-parallel jobs, so this job is steered by its "
+                "GPUs' busy times instead; leave policy unset"
+            )
         count = self.count_under_floor()
         if count:
             advice.append(
@@ -158,10 +166,18 @@ class Steering:
         controller.set_shares(shares)
         return self.commit_caps("its share of the budgets has changed")
 
-    def set_control(self, control: kinds.Control, is_uniform: bool) -> CapChange | None:
-        if not self.has_shares or is_uniform == self._controller.is_uniform:
+    def set_control(self, signal: Signal) -> CapChange | None:
+        if not self.has_shares or signal.is_like(self._signal):
             return None
-        self._controller.set_signal(is_uniform, None)
+        has_new_kind = signal.control.kind is not self._signal.control.kind
+        self._signal = signal
+        self._controller.set_signal(signal.is_uniform, signal.layout)
+        # The paper's rule never steers a hybrid job, so its settings are no remedy there.
+        in_effect = {"policy": "adaptive"} if signal.layout else {}
+        self._advisor = Advisor(self._config.model_copy(update=in_effect))
+        if not has_new_kind:
+            return self.commit_caps("its stages and groups have changed")
+        control = signal.control
         return self.commit_caps(f"its control is now {control.kind.value}, as {control.cause}")
 
     def on_step(self, step: MeasuredStep) -> CapChange | None:
