@@ -8,7 +8,7 @@ from importlib import import_module
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 SELF_CONTAINED = (
-    *("policies", "events", "paper", "soak", "scaling", "racks", "faults", "diagnosis"),
+    *("policies", "hybrid", "events", "paper", "soak", "scaling", "racks", "faults", "diagnosis"),
     *("probe", "keeper", "coordinator", "demo", "main_job"),
 )
 

@@ -51,7 +51,7 @@ class HybridJob:
         return np.exp(self._scenario.length_jitter * random.standard_normal(shape))
 
     def lay_out(self, start_s: Floats, compute_s: Floats, lengths: Floats) -> Timeline:
-        """A group goes at the pace of its slowest GPU, and the step at that of the last pipeline."""
+        """A group keeps the pace of its slowest GPU, and the step that of the last pipeline."""
         by_place_s = compute_s.reshape(-1, *self._shape)
         pipeline_s = self._pipeline.time_s(self._stage_s(by_place_s.max(axis=-1)), lengths)
         last_s = pipeline_s.reshape(-1, self.replicas).max(axis=-1).reshape(compute_s.shape[:-1])
@@ -77,7 +77,8 @@ class HybridJob:
 
     def _stage_s(self, group_s: Floats) -> Floats:
         """From `[step, stage, replica]` to a column for each pipeline of each step."""
-        return (group_s + self._collectives_s).swapaxes(0, 1).reshape(self._shape[0], -1)
+        stage_s: Floats = group_s + self._collectives_s
+        return np.asarray(stage_s.swapaxes(0, 1).reshape(self._shape[0], -1))
 
 
 def _odds(time_s: Floats, softness: float) -> Floats:

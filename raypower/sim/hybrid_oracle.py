@@ -6,6 +6,7 @@ import numpy as np
 
 from raypower.arrays import Floats
 from raypower.control.bounds import Bounds
+from raypower.control.hybrid.planner import largest
 from raypower.sim.cluster import SimulatedCluster
 
 # How far a round moves ln(cap), and the softness of its maxima, from the first to the last.
@@ -17,7 +18,6 @@ _ROUND_DRAWS = 96
 _RESULT_DRAWS = 1024
 _NUDGE = 0.01
 _LEVEL_RANGE = 40.0
-_HALVINGS = 16
 _SETTLING_ROUNDS = 8
 
 
@@ -45,19 +45,27 @@ class HybridOracle:
 
     def thriftiest_w(self, max_slowdown: float) -> Floats:
         caps_w = self._descend(max_slowdown)
-        allowed_s = self.expect(self._base_w).step_s * (1 + max_slowdown)
-        # The descent kept the bound on fewer draws. Scale its cuts to keep it on these.
-        scales = [0.0, 1.1]
-        for _ in range(10):
-            scale = sum(scales) / 2
-            scales[self.expect(self._scaled_w(caps_w, scale)).step_s > allowed_s] = scale
-        nearby_w = (self._scaled_w(caps_w, scale) for scale in (scales[0], min(scales[0], 1.0)))
+        # The descent kept the bound on fewer draws, so its cuts are scaled a little.
+        scale = self._largest_scale(caps_w, 1.1, max_slowdown)
+        nearby_w = (self._scaled_w(caps_w, own) for own in (scale, min(scale, 1.0)))
         return min(nearby_w, key=lambda own_w: self.expect(own_w).energy_j)
+
+    def common_cap_w(self, max_slowdown: float) -> Floats:
+        """The lowest cap for all that keeps the bound."""
+        floor_w = self._bounds.floor_w
+        return self._scaled_w(floor_w, self._largest_scale(floor_w, 1.0, max_slowdown))
 
     def expect(self, caps_w: Floats) -> Expected:
         """The means of a step, once the temperatures have settled."""
         temp_c = self._settled(caps_w).temp_c
         return self._run(caps_w, temp_c, self._result_draws)
+
+    def _largest_scale(self, caps_w: Floats, most: float, max_slowdown: float) -> float:
+        """By which the cuts from the base to these caps can be multiplied, within the bound."""
+        allowed_s = self.expect(self._base_w).step_s * (1 + max_slowdown)
+        return largest(
+            lambda scale: self.expect(self._scaled_w(caps_w, scale)).step_s <= allowed_s, 0.0, most
+        )
 
     def _scaled_w(self, caps_w: Floats, scale: float) -> Floats:
         return self._bounds.fit(self._base_w * (caps_w / self._base_w) ** scale)
@@ -100,7 +108,7 @@ class HybridOracle:
         return caps_w
 
     def _margins_s(self, caps_w: Floats, now: Expected, softness: float) -> tuple[Floats, Floats]:
-        """For a rise in each ln(cap): the time saved, and the energy taken, in seconds of waiting."""
+        """For a rise in each ln(cap): the time saved, and the energy taken as time spent idle."""
         cluster = self._cluster
         waiting_w = cluster.fleet.part.waiting_w
         lower, higher = (
@@ -126,8 +134,8 @@ class HybridOracle:
             moved_w = caps_w * np.exp(stride * np.tanh(worth - level))
             return np.clip(moved_w, bounds.floor_w, bounds.ceiling_w)
 
-        levels = [-_LEVEL_RANGE, 0.0]
-        for _ in range(_HALVINGS):
-            level = sum(levels) / 2
-            levels[bool(gain_s @ np.log(caps_w / caps_at_w(level)) > room_s)] = level
-        return bounds.fit(bounds.limits.fill(caps_at_w, levels[0], _LEVEL_RANGE))
+        def fits(level: float) -> bool:
+            return float(gain_s @ np.log(caps_w / caps_at_w(level))) <= room_s
+
+        level = largest(fits, -_LEVEL_RANGE, 0.0)
+        return bounds.fit(bounds.limits.fill(caps_at_w, level, _LEVEL_RANGE))

@@ -10,6 +10,8 @@ from raypower.measure.layout import Layout
 
 # With no move and no surprise, it remembers about this many steps.
 _MEMORY_STEPS = 100
+# What changes later than this many steps after a move is no longer put down to it.
+_MOVE_STEPS = 40
 # A mean of this many steps is one that a later step can be judged against.
 _SETTLED_STEPS = 4
 # A running sum of the innovations notices a GPU that changes by itself.
@@ -46,6 +48,9 @@ class BusyTimes:
         clipped = np.where(is_settled & ~changed, self._mean + size * deviation, log_busy)
         self._steps = np.minimum(self._steps + 1, _MEMORY_STEPS)
         self._mean = self._mean + (clipped - self._mean) / self._steps
+        if self._cut.any() and self._steps.min() >= _MOVE_STEPS:
+            self._expected = self.estimate().forgetting(np.ones(len(log_busy), dtype=bool))
+            self._cut = np.zeros(len(log_busy))
         return changed
 
     def forget(self, gpus: Flags) -> None:

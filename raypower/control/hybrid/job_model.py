@@ -9,10 +9,13 @@ from raypower.control.adaptive.outliers import OutlierFilter, StepKind
 from raypower.control.adaptive.slowdown import Slowdown
 from raypower.control.bounds import Bounds
 from raypower.control.hybrid.busy import BusyTimes
+from raypower.control.hybrid.draws import Draws
 from raypower.control.hybrid.planner import Planner
 from raypower.control.hybrid.schedule_fit import ScheduleFit, Stretch, guess_microbatches
 from raypower.control.hybrid.step_model import Softness
+from raypower.control.policy import Situation
 from raypower.measure.layout import Layout
+from raypower.measure.phase import Phase
 from raypower.measure.reading import Reading
 
 # A soft maximum at this many standard deviations is near the expected largest of 8 to 1,000.
@@ -30,6 +33,7 @@ class JobModel:
         self.is_tuned = False
         self._layout = layout
         self._busy = BusyTimes(layout, np.zeros(len(layout.stage)))
+        self._draws = Draws(layout)
         self._fit = ScheduleFit(layout)
         self._outliers = OutlierFilter()
         # The caps that the estimates are for.
@@ -80,8 +84,10 @@ class JobModel:
         if not self.is_tuned:
             self.slowdown.restart()
 
-    def learn(self, reading: Reading, at_baseline: bool, baseline_w: Floats) -> StepKind:
+    def learn(self, reading: Reading, situation: Situation) -> StepKind:
         """Nothing is learned from an outlier. A GPU that changes pace makes a new workload too."""
+        at_baseline = situation.phase is Phase.BASELINE
+        baseline_w = situation.baseline_w
         is_outlier = self.slowdown.is_outlier(reading.step_s, at_baseline)
         kind = self._outliers.classify(held=False, outlier=is_outlier)
         if kind is StepKind.OUTLIER:
@@ -98,6 +104,7 @@ class JobModel:
         if self._busy.learn(np.log(reading.busy_s)).any() or has_changed:
             self._forget_steps()
             kind = StepKind.NEW_WORKLOAD
+        self._draws.learn(reading, situation.bounds.ceiling_w, self.is_tuned)
         self._microbatches = reading.sample.microbatches
         self._steps = min(self._steps + 1, _MEMORY_STEPS)
         self._log_step += (math.log(reading.step_s) - self._log_step) / self._steps
@@ -119,7 +126,7 @@ class JobModel:
             self._fit.learn(self._before, now, softness)
             self._before = None
         model, share = self._fit.best(now, softness)
-        return Planner(curves, model, softness, share, bounds, stride)
+        return Planner(curves, model, softness, share, self._draws.yields(), bounds, stride)
 
     def worst_added(self, planner: Planner, caps_w: Floats, deviations: float) -> float:
         """What these caps would add to ln(step time), if each cut bit harder than is expected."""

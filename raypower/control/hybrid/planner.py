@@ -1,6 +1,5 @@
 """Finds the caps at which a watt buys as much speed on one GPU as on any other."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +9,7 @@ import numpy as np
 from raypower.arrays import Floats
 from raypower.control.bounds import Bounds
 from raypower.control.hybrid.curves import Curves
+from raypower.control.hybrid.draws import WAITING_SHARE
 from raypower.control.hybrid.step_model import Softness, StepModel
 
 # The search starts at this softness, where it takes long strides, and ends at the job's own.
@@ -23,8 +23,6 @@ _WORTH_RANGE = 30.0
 _HALVINGS = 14
 # Under a budget, watts stay unspent if a share of them gains less than this share of speed.
 _WATTS_IN_SPEED = 0.002
-# A GPU that waits draws this share of its ceiling.
-_WAITING_SHARE = 0.25
 # However steep its curve, a cut is taken to save at least this share of its watts.
 _LEAST_SAVING = 0.05
 
@@ -34,12 +32,14 @@ class Planner:
     """Plans from the caps in force, and changes no ln(cap) by more than `stride`.
 
     `share` is the part of the step that `model` accounts for.
+    `yields` has the share of a cut that each GPU is expected to save.
     """
 
     curves: Curves
     model: StepModel
     softness: Softness
     share: float
+    yields: Floats
     bounds: Bounds
     stride: float
 
@@ -63,8 +63,15 @@ class Planner:
         return self.share * (self.model.log_time(log_busy, self.softness) - self._log_time)
 
     def energy_saved(self, caps_w: Floats) -> float:
-        """As a share of the step's energy."""
-        return 1 - self._energy(caps_w) / self._energy(self.caps_w)
+        """As a share of the step's energy.
+
+        A cap that does not bite yet must be passed before one does, so its cut counts in full too.
+        """
+        before = self._computing(self.caps_w)
+        waiting = float(self._waiting_w.sum())
+        freed = before - self._computing(caps_w)
+        saved = max(float(self.yields @ freed), freed.sum()) - self.added(caps_w) * waiting
+        return float(saved / (before.sum() + waiting))
 
     @cached_property
     def _log_time(self) -> float:
@@ -72,7 +79,7 @@ class Planner:
 
     @cached_property
     def _waiting_w(self) -> Floats:
-        return np.minimum(_WAITING_SHARE * self.bounds.ceiling_w, self.caps_w)
+        return np.minimum(WAITING_SHARE * self.bounds.ceiling_w, self.caps_w)
 
     @cached_property
     def _range(self) -> tuple[Floats, Floats]:
@@ -85,9 +92,9 @@ class Planner:
         """Of the step as it is now."""
         return np.asarray(self.share * np.exp(self.curves.log_busy_at(log_cap) - self._log_time))
 
-    def _energy(self, caps_w: Floats) -> float:
-        computing = self._busy_share(np.log(caps_w)) @ (caps_w - self._waiting_w)
-        return float(computing + math.exp(self.added(caps_w)) * self._waiting_w.sum())
+    def _computing(self, caps_w: Floats) -> Floats:
+        """What each GPU's compute adds to its mean draw."""
+        return self._busy_share(np.log(caps_w)) * (caps_w - self._waiting_w)
 
     def _search(self, room: float | None) -> Floats:
         """Each round moves every GPU by its worth, less one level that meets the limits."""
@@ -121,7 +128,10 @@ class Planner:
         if room is not None:
             now = self.model.log_time(self.curves.log_busy, softness)
             left = room - self.share * (log_time - now)
-            level = _highest_level(lambda own: float(gain @ (log_cap - log_cap_at(own))) <= left)
+            # Above level 0 a further cut would save no energy.
+            level = largest(
+                lambda own: float(gain @ (log_cap - log_cap_at(own))) <= left, -_WORTH_RANGE, 0.0
+            )
         limits = self.bounds.limits
         return np.log(limits.fill(lambda own: np.exp(log_cap_at(own)), level, _WORTH_RANGE))
 
@@ -133,13 +143,11 @@ class Planner:
         caps_w = np.exp(log_cap)
         # A GPU that computes for less time waits for longer.
         added_w = np.maximum(caps_w - slope * (caps_w - self._waiting_w), _LEAST_SAVING * caps_w)
-        return np.asarray(self._busy_share(log_cap) * added_w / self._waiting_w.sum())
+        return np.asarray(self.yields * self._busy_share(log_cap) * added_w / self._waiting_w.sum())
 
 
-def _highest_level(fits: Callable[[float], bool]) -> float:
-    """At level 0 a further cut would save no energy, so none is higher than that."""
-    low = -_WORTH_RANGE
-    high = 0.0
+def largest(fits: Callable[[float], bool], low: float, high: float) -> float:
+    """The largest value between these that fits, by bisection, or else `low`."""
     for _ in range(_HALVINGS):
         middle = (low + high) / 2
         if fits(middle):

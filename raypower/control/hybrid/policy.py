@@ -103,8 +103,7 @@ class Hybrid:
             self._model.follow_caps(reading.cap_w, situation.baseline_w, situation.bounds)
         if self._timer.see_caps(reading.cap_w) or situation.phase is Phase.BETWEEN:
             return None
-        at_baseline = situation.phase is Phase.BASELINE
-        kind = self._model.learn(reading, at_baseline, situation.baseline_w)
+        kind = self._model.learn(reading, situation)
         if kind is StepKind.NEW_WORKLOAD:
             self._timer.start_over()
             if self._timer.landed_steps > _FEWEST_STEPS:
