@@ -27,6 +27,7 @@ class Collective(NamedTuple):
     is_job_wide: bool
     reduced: int
     is_all_to_all: bool
+    has_peers: bool
 
 
 class Listener(Protocol):
@@ -64,7 +65,8 @@ class Collectives:
         self._is_meeting = is_job_wide and name not in _ONE_WAY
         reduces = is_job_wide and name.startswith(_REDUCTIONS)
         reduced = max(map(_elements, arguments), default=0) if reduces else 0
-        self._listener.on_launch(Collective(is_job_wide, reduced, is_all_to_all(name)))
+        has_peers = group.size() > 1
+        self._listener.on_launch(Collective(is_job_wide, reduced, is_all_to_all(name), has_peers))
         if _blocks(arguments):
             self._listener.on_wait()
 

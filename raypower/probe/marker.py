@@ -119,7 +119,7 @@ class Marker:
     def on_launch(self, collective: Collective) -> None:
         self._pacer.catch_up()
         self._reduced += collective.reduced
-        if self._in_forward and not self._waits:
+        if self._in_forward and collective.has_peers and not self._waits:
             # Under a framework that has the whole job, a job-wide one is a batch norm or the like.
             has_framework = self._least_reduced is None
             is_statistic = collective.is_job_wide and has_framework and not collective.is_all_to_all

@@ -88,8 +88,8 @@ class Subject:
         self._watcher.end_step()
         if self.timer:
             self.timer.begin_step()
-        elif self._trial_steps_left and self._marker.trains_in_groups:
-            self._time_passes()
+        elif self._adapter and self._trial_steps_left and self._marker.trains_in_groups:
+            self._time_passes(self._adapter)
         if self._trial_steps_left == 1:
             self._watcher.drop_uncalled()
             hooks.undo_all(self._scout_undo)
@@ -132,7 +132,7 @@ class Subject:
         blindness = Blindness.ONE_GPU if is_alone else survey.blindness
         self.blindness = blindness or Blindness.NO_PASSES
         if blindness is Blindness.GROUPS and adapter.blindness in (None, Blindness.GROUPS):
-            self._time_passes()
+            self._time_passes(adapter)
             return
         self._intercept(adapter, marker.on_wait, marker.on_waited)
         if blindness:
@@ -155,10 +155,10 @@ class Subject:
         self._hand_over(timer)
         timer.tap(pipeline)
 
-    def _time_passes(self) -> None:
+    def _time_passes(self, adapter: Adapter) -> None:
         self.blindness = Blindness.GROUPS
         entries = _alive(self._entries)
-        timer = PassTimer(self._context(), entries)
+        timer = PassTimer(self._context(), adapter, entries)
         self._hand_over(timer)
         self._watcher = Watcher(timer, self._calls.guard)
         self._watcher.watch(entries, _alive(self._others), [])
@@ -170,7 +170,7 @@ class Subject:
         hooks.undo_all(self._adapter_undo)
         hooks.undo_all(self._collectives_undo)
         self.timer = timer
-        if self._adapter and self._adapter.ends_steps:
+        if self._adapter and self._adapter.reports_hybrid_waits:
             self._intercept(self._adapter, timer.pause, timer.resume)
 
     def _intercept(

@@ -1,7 +1,7 @@
 import pytest
 import torch.distributed as dist
 
-from tests.probe import old_torch
+from tests.probe import fake_hybrid, old_torch
 
 old_torch.allow_fsdp2_on_cpu()
 
@@ -13,3 +13,9 @@ def group():
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     yield
     dist.destroy_process_group()
+
+
+@pytest.fixture
+def hybrid_rank():
+    with fake_hybrid.one_of_four():
+        yield

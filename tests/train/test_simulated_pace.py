@@ -64,3 +64,26 @@ def test_a_wait_that_cannot_be_seen_is_not_paced_as_compute(gpu, time, monkeypat
     time.now_s += 10
     pacer.catch_up()
     assert time.now_s == pytest.approx(10.1, abs=0.02)
+
+
+def test_every_stretch_of_a_sampled_step_is_slowed_alike(gpu, time):
+    pace = SimulatedPace(gpu, gpu.twin())
+    pace.begin_step(is_sampled=True)
+    spans_s = []
+    for _ in range(3):
+        began_s = time.now_s
+        time.now_s += 0.1
+        pace.finish(0.1)
+        spans_s.append(time.now_s - began_s)
+    assert spans_s == pytest.approx([gpu.twin().compute(0.15)] * 3, rel=0.02)
+
+
+def test_time_beyond_what_a_chunk_is_known_to_take_is_not_paced(gpu, time, monkeypatch):
+    monkeypatch.setattr(pacing, "time", time)
+    pacer = pacing.Pacer(SimulatedPace(gpu, gpu.twin()))
+    pacer.begin_step(is_sampled=True)
+    pacer.start(most_s=0.1)
+    time.now_s += 10
+    pacer.catch_up()
+    assert pacer.stop() == pytest.approx(0.1)
+    assert time.now_s == pytest.approx(10.05, abs=0.02)

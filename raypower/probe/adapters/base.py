@@ -1,9 +1,10 @@
 """What the probe needs to know about a training framework."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
+from torch.distributed import ProcessGroup
 
 from raypower.probe.hooks import Undo
 from raypower.protocol.blindness import Blindness
@@ -27,6 +28,11 @@ class Adapter:
     ends_steps = False
     # Whether the framework is known to reduce the gradients. If not, that must be seen to happen.
     reduces = True
+    # Whether a hybrid job needs `intercept`. If not, the probe wraps its waits only to sample.
+    reports_hybrid_waits = True
+    # For a hybrid job, as in `Pipeline`.
+    groups: Sequence[ProcessGroup] = ()
+    hides_collectives = False
 
     def __init__(self, module: nn.Module) -> None:
         self.blindness = self.why_blind(module)
@@ -37,7 +43,7 @@ class Adapter:
         raise NotImplementedError
 
     @staticmethod
-    def is_stepped_by(module: Any, optimizer: object) -> bool:
+    def is_stepped_by(module: Any, optimizer: Any) -> bool:
         """Whether this optimizer trains the module through copies of its parameters."""
         return False
 

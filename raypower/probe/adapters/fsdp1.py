@@ -14,6 +14,7 @@ from raypower.protocol.blindness import Blindness
 
 class Fsdp1(Adapter):
     waits_early = True
+    reports_hybrid_waits = False
 
     @staticmethod
     def knows(module: nn.Module) -> bool:

@@ -13,6 +13,7 @@ from raypower.protocol.blindness import Blindness
 
 class Fsdp2(Adapter):
     waits_early = True
+    reports_hybrid_waits = False
 
     @staticmethod
     def knows(module: nn.Module) -> bool:

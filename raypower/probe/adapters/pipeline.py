@@ -89,6 +89,8 @@ class Pipeline:
 
     # What a coordinator is told that cannot read a `Work`.
     blindness = Blindness.PIPELINE
+    # Whether its layers wait for their groups in ways that the probe cannot see.
+    hides_collectives = False
 
     def __init__(
         self, stage: int, modules: Sequence[nn.Module], groups: Sequence[dist.ProcessGroup] = ()

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from raypower.probe.adapters.pipeline import Chunk, Pass, Pipeline, Plan
-from raypower.probe.hybrid import groups, microbatches
+from raypower.probe.hybrid import microbatches
+from raypower.probe.hybrid.groups import Groups, splitting
 from raypower.probe.hybrid.microbatches import Samples
 from raypower.probe.hybrid.reading import ChunkStamps
 from raypower.probe.hybrid.stretches import Stretches
@@ -27,13 +28,14 @@ class ChunkTimer(Timer):
     """
 
     def __init__(self, context: Context, pipeline: Pipeline) -> None:
-        expected = {*pipeline.groups, *groups.splitting(pipeline.modules)}
-        super().__init__(context, pipeline.blindness, expected)
+        expected = {*pipeline.groups, *splitting(pipeline.modules)}
+        super().__init__(context, pipeline.blindness, Groups(expected, pipeline.hides_collectives))
         self._stage = pipeline.stage
         self._schedule_wrappers = self._new_wrappers()
         self._chunk_wrappers = {kind: self._new_wrappers() for kind in Pass}
         self._has_plans = False
         self._plan: Plan | None = None
+        self._pauses = 0
         # What earlier steps have shown: how many stretches a microbatch has, and how many chunks
         # of each pass are timed in a run of this many microbatches.
         self._stretches_each: int | None = None
@@ -86,7 +88,7 @@ class ChunkTimer(Timer):
         self._all_microbatches = 0
         self._running: tuple[Pass, Hashable] | None = None
         self._timed: Stretches | None = None
-        self._pauses: int = 0
+        self._pauses = 0
         self._is_first_run = False
         # Whether chunks have overlapped, or were not as many as was thought.
         self._is_muddled = False

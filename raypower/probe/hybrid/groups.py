@@ -12,9 +12,13 @@ Ranks = frozenset[int]
 
 
 class Groups:
-    """Some are `expected`, by how the model is split. Others are seen in its collectives."""
+    """Some are `expected`, by how the model is split. Others are seen in its collectives.
 
-    def __init__(self, expected: Iterable[dist.ProcessGroup]) -> None:
+    With `are_hidden`, the framework is known to wait for them in ways that cannot be seen.
+    """
+
+    def __init__(self, expected: Iterable[dist.ProcessGroup], are_hidden: bool) -> None:
+        self._are_hidden = are_hidden
         self._expected = {_ranks(group) for group in expected if group.size() > 1}
         self._seen: set[Ranks] = set()
 
@@ -26,7 +30,7 @@ class Groups:
     def are_all_seen(self) -> bool:
         """If not, some group's waits are hidden, and would count as compute."""
         seen = frozenset().union(*self._seen)
-        return all(ranks <= seen for ranks in self._expected)
+        return not self._are_hidden and all(ranks <= seen for ranks in self._expected)
 
     def see(self, group: dist.ProcessGroup) -> None:
         if group.size() > 1:

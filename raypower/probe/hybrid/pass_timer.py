@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from raypower.probe.hybrid import groups
+from raypower.probe.adapters.base import Adapter
+from raypower.probe.hybrid.groups import Groups, splitting
 from raypower.probe.hybrid.reading import PassStamps
 from raypower.probe.hybrid.timer import Context, Timer
 from raypower.probe.timeline import WorkReader
@@ -17,8 +18,9 @@ class PassTimer(Timer):
     A step ends with its last backward pass.
     """
 
-    def __init__(self, context: Context, modules: Sequence[nn.Module]) -> None:
-        super().__init__(context, Blindness.GROUPS, groups.splitting(modules))
+    def __init__(self, context: Context, adapter: Adapter, modules: Sequence[nn.Module]) -> None:
+        expected = {*adapter.groups, *splitting(modules)}
+        super().__init__(context, Blindness.GROUPS, Groups(expected, adapter.hides_collectives))
         self._had_gaps = False
 
     def on_forward(self, is_trained: bool) -> None:

@@ -1,9 +1,7 @@
 """What the timing of a pipeline's chunks shares with that of a whole model's passes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple
-
-import torch.distributed as dist
 
 from raypower.probe.clocks import END, Clock
 from raypower.probe.hybrid import data_parallel
@@ -34,15 +32,13 @@ class Outcome(NamedTuple):
 class Timer:
     """Stamps one hybrid step after another. The first only shows it the job's groups."""
 
-    def __init__(
-        self, context: Context, blindness: Blindness, groups: Iterable[dist.ProcessGroup]
-    ) -> None:
+    def __init__(self, context: Context, blindness: Blindness, groups: Groups) -> None:
         self.blindness = blindness
         self._context = context
         self._clock = context.clock
         self._pacer = context.pacer
         self._passes = Passes()
-        self._groups = Groups(groups)
+        self._groups = groups
         self._gaps = Gaps(self._clock, self._pacer, self._groups)
         self._all_wrappers: list[Wrappers] = []
         self._pause_wrappers = self._new_wrappers()
