@@ -34,6 +34,9 @@ class Gains(NamedTuple):
     def sentences(self) -> list[str]:
         if not any(self):
             return []
+        hastening = f"Under a budget, gpu-realloc or cpu-slosh may gain {self.speed:.1%} of speed."
+        if not (self.slack or self.max_slowdown):
+            return [hastening]
         changes = self._power_changes(self.slack)
         saving = f"gpu-red may save {_saved(changes)} of power"
         if self.max_slowdown:
@@ -46,8 +49,7 @@ class Gains(NamedTuple):
             )
         if not self.speed:
             return [f"{saving}.", "gpu-realloc and cpu-slosh have no speed to gain by balancing."]
-        hastening = f"gpu-realloc or cpu-slosh may gain {self.speed:.1%} of speed"
-        return [f"{saving}.", f"Under a budget, {hastening}."]
+        return [f"{saving}.", hastening]
 
     def _power_changes(self, slack: float) -> list[float]:
         """For the lowest elasticity and the highest: the larger saving comes first."""

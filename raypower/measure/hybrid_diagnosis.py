@@ -32,7 +32,10 @@ def diagnose_hybrid(
 
 
 class _Case:
-    """`slow` has the GPUs to name, the worst first. One may stand for a group timed as a whole."""
+    """`slow` has the GPUs to name: first those that the step waits for, and the slowest of those.
+
+    One may stand for a group that is timed as a whole.
+    """
 
     def __init__(
         self, summary: WindowSummary, busy: BusySummary, nominal_mhz: Sequence[float | None] | None
@@ -49,8 +52,10 @@ class _Case:
         self._imbalance = self._compared.imbalance()
         self._has_unequal_caps = bool(np.ptp(busy.lowest_cap_w) > 0)
         self._slowness = self._compared.slowness()
-        worst = np.argsort(-self._slowness, kind="stable")[:_MOST_STRAGGLERS].tolist()
-        self.slow = [index for index in worst if self._slowness[index] > self._slowness.max() / 2]
+        self._can_wait = self._compared.has_time_to_spare()
+        is_named = self._slowness > self._slowness.max() / 2
+        in_order = np.lexsort((-self._slowness, self._can_wait))
+        self.slow: list[int] = in_order[is_named[in_order]][:_MOST_STRAGGLERS].tolist()
 
     def heavy_stage(self) -> int | None:
         found = self._imbalance
@@ -68,7 +73,7 @@ class _Case:
         if self._imbalance is None:
             return [slow]
         stages = self._describe_stages(self._imbalance)
-        if self._layout.stage[worst] != self._imbalance.stage and self._has_time_to_spare(worst):
+        if self._layout.stage[worst] != self._imbalance.stage and self._can_wait[worst]:
             return [stages, slow, "Its stage is lighter, so that costs the step little."]
         return [stages, slow] if self._imbalance.excess > self._slowness[worst] else [slow, stages]
 
@@ -157,15 +162,12 @@ class _Case:
         if self._imbalance and not self._imbalance.is_work:
             return []
         if self._has_unequal_caps:
-            return [f"Under these unequal caps no {unit} stands out from its peers."]
+            return [f"Under these unequal caps no {unit} stands out from the noise."]
         if self._imbalance or self._compared.has_spread:
-            return [f"No {unit} is much slower than its peers."]
+            return [f"No {unit} is notably slow."]
         if self._layout.stage_count > 1:
             unit += " or stage"
         return [f"No {unit} stands out from the noise, so balancing has nothing to gain."]
-
-    def _has_time_to_spare(self, index: int) -> bool:
-        return bool(self._compared.has_time_to_spare()[index])
 
     def _stage_name(self, stage: int) -> int:
         return self._layout.stages[int((self._layout.stage == stage).argmax())] or 0

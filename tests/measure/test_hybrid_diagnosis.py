@@ -135,6 +135,10 @@ def test_a_group_that_is_timed_as_a_whole_is_named_and_no_rank():
     assert found["summary"].startswith("Group 1.1 (ranks 6, 7) is slow.")
 
 
+def test_the_slow_gpu_that_the_step_waits_for_comes_first():
+    assert named(diagnosed(steps([1, 1.3], slow={0: 0.08, 5: 0.06}))) == ([5, 0], 1)
+
+
 def test_two_heavy_stages_are_uneven_and_neither_is_named():
     found = diagnosed(steps([1.2, 1, 1, 1.2]))
     assert named(found) == ([], None)
