@@ -57,6 +57,9 @@ def simulation(result: Fields) -> RenderableType:
     rows.add_row(
         "caps, W", *(f"{s['lowest_cap_w']:.0f} to {s['highest_cap_w']:.0f}" for s in sides)
     )
+    for index, stage in enumerate(result["stages"]):
+        caps_w = (number(stage[key]) for key in ("cap_before_w", "cap_after_w"))
+        rows.add_row(f"stage {index}, mean cap", *caps_w)
     notes = [f"step {d['step']}: {d['reason']}" for d in result["decisions"][-3:]]
     if result["mode"] == "observe" and result["diagnosis"]:
         notes.append(result["diagnosis"]["summary"])

@@ -1,5 +1,6 @@
 """`raypower simulate`."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,12 @@ _EVENTS: dict[Any, tuple[float, int | None]] = {
 }
 _SHARE = Quantity(quantities.fraction, most=0.3)
 _USUAL_BUDGET = 0.8
+_USUAL_GPUS = 8
+_USUAL_MICROBATCHES = 32
+_MOST_STAGES = 64
+# A step is laid out pass by pass, for each microbatch on each group.
+_MOST_PASSES = 2_000_000
+_MOST_IMBALANCE = 100
 
 
 @click.command(context_settings={"show_default": True})
@@ -30,7 +37,7 @@ _USUAL_BUDGET = 0.8
 @click.option("--budget", "budget_w", type=WATTS, show_default="80% of the caps, to reallocate")
 @click.option("--max-slowdown", metavar="FRACTION")
 @click.option("--prove", is_flag=True, default=None, help="Alternate with the baseline.")
-@click.option("--gpus", type=click.IntRange(1, 131_072), default=8)
+@click.option("--gpus", type=click.IntRange(1, 131_072), show_default="8, or whole pipelines")
 @click.option("--gpus-per-node", type=click.IntRange(min=1), default=8)
 @click.option("--part", type=Choice(["h100", "a100", "v100", "mi300x"]), default="h100")
 @click.option(
@@ -38,6 +45,22 @@ _USUAL_BUDGET = 0.8
 )
 @click.option("--elasticity", type=Quantity(quantities.number, 1), help="Of speed, at the top cap.")
 @click.option("--parallel", type=Choice(["ddp", "fsdp"]), default="fsdp")
+@click.option("--tensor-size", type=click.IntRange(1, 128), default=1, help="GPUs in a group.")
+@click.option(
+    "--pipeline-size",
+    type=click.IntRange(1, _MOST_STAGES),
+    show_default="1, or one for each load",
+    help="Stages, which run 1F1B.",
+)
+@click.option(
+    "--microbatches",
+    type=click.IntRange(1, 1024),
+    show_default=str(_USUAL_MICROBATCHES),
+    help="In a pipeline's step.",
+)
+@click.option(
+    "--stage-loads", metavar="LOADS", show_default="equal", help="Their work, as in 1,1,1,1.2."
+)
 @click.option("--spread", type=_SHARE, show_default="the part's", help="In speed, among 8 GPUs.")
 @click.option("--uneven", type=_SHARE, default="0", help="The deviation of the GPUs' work.")
 @click.option("--jitter", type=_SHARE, default="0.3%", help="The same, from step to step.")
@@ -63,6 +86,7 @@ def simulate(
     Examples:
       raypower simulate --gpus 64 --max-slowdown 2%
       raypower simulate --mode gpu-realloc --gpus 256 --budget 140kW --event fan-failure
+      raypower simulate --gpus 64 --tensor-size 8 --stage-loads 1,1,1,1.2 --microbatches 32
       raypower simulate --sweep configs/sweep.csv --json
     """
     from raypower.cli import render_results, tables
@@ -75,10 +99,17 @@ def simulate(
         key: given.pop(key) for key in ("mode", "policy", "budget_w", "max_slowdown", "prove")
     }
     befalling = tuple(Event(kind, steps // 3, *_EVENTS[kind]) for kind in _EVENTS if kind in events)
-    scenario = Scenario(part=_part(part, sweep, elasticity), events=befalling, **given)
+    shape = ("gpus", "tensor_size", "pipeline_size", "microbatches", "stage_loads")
+    layout = _layout(**{key: given.pop(key) for key in shape})
+    with mistakes(ValueError):
+        scenario = Scenario(
+            part=_part(part, sweep, elasticity), events=befalling, **layout, **given
+        )
     with mistakes(ConfigError, OSError):
         job = Config.load(config) if config else Config(mode="gpu-red")
         job = with_changes(job, **{k: v for k, v in settings.items() if v is not None})
+        if scenario.is_hybrid and job.policy == "lit-silicon":
+            raise ConfigError("the lit-silicon policy is for data-parallel jobs; use adaptive")
         if job.mode in MODES[2:] and not (job.budget_w or job.node_budget_w):
             each_w = max(scenario.part.min_w, _USUAL_BUDGET * scenario.part.max_w)
             job = with_changes(job, budget_w=each_w * scenario.gpus)
@@ -88,6 +119,51 @@ def simulate(
         echo_json(result)
     else:
         tables.console().print(render_results.simulation(result))
+
+
+def _layout(
+    gpus: int | None,
+    tensor_size: int,
+    pipeline_size: int | None,
+    microbatches: int | None,
+    stage_loads: str | None,
+) -> dict[str, Any]:
+    """As a scenario's fields."""
+    loads = () if stage_loads is None else _loads(stage_loads)
+    stages = pipeline_size or len(loads) or 1
+    if microbatches and stages == 1:
+        raise click.UsageError("--microbatches is for a pipeline; give --pipeline-size too")
+    microbatches = (microbatches or _USUAL_MICROBATCHES) if stages > 1 else 1
+    pipeline_gpus = stages * tensor_size
+    gpus = gpus or math.ceil(_USUAL_GPUS / pipeline_gpus) * pipeline_gpus
+    if gpus // tensor_size * microbatches > _MOST_PASSES:
+        raise click.UsageError(
+            f"groups × microbatches may be {_MOST_PASSES:,} at most; give fewer of either"
+        )
+    return {
+        "gpus": gpus,
+        "tensor": tensor_size,
+        "stages": stages,
+        "microbatches": microbatches,
+        "stage_loads": loads,
+    }
+
+
+def _loads(text: str) -> tuple[float, ...]:
+    def refusal(problem: str) -> click.BadParameter:
+        return click.BadParameter(f"{text!r} {problem}", param_hint="--stage-loads")
+
+    try:
+        loads = tuple(map(float, text.split(",")))
+    except ValueError:
+        raise refusal("should be numbers with commas between them, as in 1,1,1,1.2") from None
+    if len(loads) > _MOST_STAGES:
+        raise refusal(f"has more than {_MOST_STAGES} stages")
+    if not all(0 < load < math.inf for load in loads):
+        raise refusal("should have only finite loads above 0")
+    if max(loads) > _MOST_IMBALANCE * min(loads):
+        raise refusal(f"has loads that differ more than {_MOST_IMBALANCE}-fold")
+    return tuple(load / min(loads) for load in loads)
 
 
 def _part(name: str, path: Path | None, elasticity: float | None) -> "Part":

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from raypower.arrays import Floats
 from raypower.config import Config, given
 from raypower.control import Decision, Gpu, Sample
 from raypower.control.tenant_controller import TenantController
@@ -28,7 +29,9 @@ def simulate(
     on_step: Callable[[], object],
 ) -> dict[str, Any]:
     """Compares the last third of two runs on one seed. `on_step` is called in both."""
-    gpus = SimulatedCluster(scenario).gpus
+    cluster = SimulatedCluster(scenario)
+    gpus = cluster.gpus
+    layout = cluster.hybrid.layout if cluster.hybrid else None
     controller = TenantController(config, gpus)
     if config.mode == "cpu-slosh":
         nodes = controller.bounds.nodes.items()
@@ -37,11 +40,11 @@ def simulate(
     untouched = StepWindow()
 
     def see_untouched(sample: Sample, _: list[Decision]) -> None:
-        untouched.add(MeasuredStep(sample))
+        untouched.add(MeasuredStep(sample, layout))
         on_step()
 
     def see(sample: Sample, decisions: list[Decision]) -> None:
-        witness.see(sample, decisions)
+        witness.see(MeasuredStep(sample, layout), decisions)
         on_step()
 
     base = run(scenario, config, steps, uniform, see_untouched)
@@ -62,10 +65,23 @@ def simulate(
         "energy_change": trace.energy_change(base, settled),
         "before": before,
         "after": after,
+        "stages": _stages(scenario, base.last_caps_w, controller.tuned_w),
         "diagnosis": diagnose(untouched.summary(), None, config.max_slowdown),
         "proof": controller.proof,
         "decisions": [{"step": d.step, "reason": d.reason} for d in trace.decisions],
     }
+
+
+def _stack(scenario: Scenario) -> str:
+    return f"TP{scenario.tensor} × PP{scenario.stages}" if scenario.is_hybrid else scenario.parallel
+
+
+def _stages(scenario: Scenario, before_w: Floats, after_w: Floats) -> list[dict[str, float]]:
+    """Each stage's mean cap. A job with no pipeline has none."""
+    if scenario.stages == 1:
+        return []
+    means_w = np.reshape([before_w, after_w], (2, scenario.stages, -1)).mean(axis=-1)
+    return [{"cap_before_w": old_w, "cap_after_w": new_w} for old_w, new_w in means_w.T.tolist()]
 
 
 def _means(trace: Trace, steps: slice, caps_w: Any) -> dict[str, float]:
@@ -92,7 +108,7 @@ class _Witness:
         self._controller = controller
         self._gpus = [(gpu.id, gpu.node, gpu.node) for gpu in gpus]
         self._nominal_mhz = [scenario.part.nominal_mhz] * len(gpus)
-        name = config.name or f"{scenario.gpus} × {scenario.part.name}, {scenario.parallel}"
+        name = config.name or f"{scenario.gpus} × {scenario.part.name}, {_stack(scenario)}"
         first = header(f"seed-{scenario.seed}", name, given(config), simulated=True)
         self._writer = RecordWriter(path, first) if path else None
         self._recorder = Recorder(lambda now_s: now_s)
@@ -100,11 +116,12 @@ class _Witness:
         self._now_s = first.time_s
         self._received = 0
 
-    def see(self, sample: Sample, decisions: list[Decision]) -> None:
+    def see(self, step: MeasuredStep, decisions: list[Decision]) -> None:
         if self._writer is None:
             return
+        sample = step.sample
         self._now_s += sample.step_s
-        self._window.add(MeasuredStep(sample))
+        self._window.add(step)
         self._recorder.add_energy(float(np.sum(np.asarray(sample.power_w))) * sample.step_s)
         self._recorder.see(sample, self._window, self._controller.baseline_w, self._now_s)
         for decision in decisions:

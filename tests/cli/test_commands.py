@@ -27,6 +27,13 @@ def test_each_commands_help_has_an_example(name):
         ("simulate --mode gpu-realloc --budget 100W", "budget_w=100 is below the 1600 W"),
         ("simulate --max-slowdown 5", "write 5%"),
         ("simulate --jitter 2", "should be from 0 to 30%"),
+        ("simulate --gpus 12 --tensor-size 4 --pipeline-size 2", "give a multiple of 8"),
+        ("simulate --pipeline-size 4 --stage-loads 1,1.2", "one load for each stage"),
+        ("simulate --stage-loads 1,heavy", "numbers with commas between them"),
+        ("simulate --stage-loads 1,nan", "finite loads above 0"),
+        ("simulate --microbatches 8", "give --pipeline-size too"),
+        ("simulate --gpus 65536 --pipeline-size 2 --microbatches 64", "2,000,000 at most"),
+        ("simulate --tensor-size 2 --policy lit-silicon", "for data-parallel jobs"),
         ("simulate --sweep missing.csv", "missing.csv: No such file"),
         ("report missing.jsonl", "missing.jsonl: cannot read it"),
         ("analyze missing.json", "missing.json: cannot read it"),
@@ -62,3 +69,12 @@ def test_simulate_says_what_each_mode_would_gain(mode, key, sign):
 @pytest.mark.parametrize(("steps", "said"), [(100, "give more --steps"), (1200, "pairs of blocks")])
 def test_simulate_shows_its_proof_or_why_it_has_none(steps, said):
     assert said in CliRunner().invoke(main, f"simulate --prove --steps {steps}").stdout
+
+
+def test_simulate_cuts_a_pipelines_light_stages_and_names_the_heavy_one():
+    line = "simulate --tensor-size 4 --stage-loads 1,1.3,1 --microbatches 64 --steps 210 --json"
+    result = json.loads(CliRunner().invoke(main, line).stdout)
+    first_w, heavy_w, last_w = (stage["cap_after_w"] for stage in result["stages"])
+    assert (result["gpus"], result["diagnosis"]["heavy_stage"]) == (12, 1)
+    assert max(first_w, last_w) < heavy_w - 100
+    assert result["energy_change"] < -0.05

@@ -24,16 +24,18 @@ from raypower.measure.reading import Reading
 
 # The most that one move changes ln(cap): what was learned holds only nearby.
 _STRIDE = 0.1
-# A move that fails halves the stride, and lengthens the wait for the next. Any other restores it.
+# A move that fails halves the gain, which is the share of the stride to take. Others restore it.
 _LEAST_GAIN = 1 / 16
 _RECOVERY = 1.3
+# After a failure the next move waits for this many steps, over the gain.
+_REST_STEPS = 10
 # The next move waits until the step's time is known this well, within these numbers of steps.
 _STEP_ERROR = 0.001
 _FEWEST_STEPS = 4
 _MOST_STEPS = 20
 # A move may add this much to ln(step time) beyond its room. In `gpu-red` the rule mends so little.
 _OVERSHOOT_SAVING = 0.005
-_OVERSHOOT_HASTENING = 0.001
+_OVERSHOOT_HASTENING = 0.0003
 # Caps that differ from those asked for by this share of their sum were moved by a budget.
 _OTHER_CAPS = 0.002
 
@@ -61,6 +63,7 @@ class Hybrid:
         self._trial: Trial | None = None
         self._asked_w: Floats = np.zeros(len(gpus))
         self._gain = 1.0
+        self._rest_steps = 0.0
 
     def observe(self, reading: Reading, situation: Situation) -> Move | BaselineRequest | None:
         if self._warm_step is None:
@@ -74,6 +77,10 @@ class Hybrid:
         taken_back = self._judge(reading, situation)
         if taken_back or kind is StepKind.OUTLIER:
             return taken_back
+        if kind is StepKind.NEW_WORKLOAD and self._model.is_tuned and self._model.can_plan:
+            retreat = self._retreat(situation)
+            if retreat:
+                return retreat
         if self._model.is_tuned:
             self._schedule.on_tuned_step()
         if reading.step < self._warm_step or not self._is_due():
@@ -106,13 +113,13 @@ class Hybrid:
         kind = self._model.learn(reading, situation)
         if kind is StepKind.NEW_WORKLOAD:
             self._timer.start_over()
-            if self._timer.landed_steps > _FEWEST_STEPS:
+            if self._trial and self._trial.is_over:
                 self._trial = None
         return kind
 
     def _is_due(self) -> bool:
         steps = np.clip(self._model.slowdown.noise / _STEP_ERROR**2, _FEWEST_STEPS, _MOST_STEPS)
-        has_waited = self._timer.landed_steps >= steps / self._gain
+        has_waited = self._timer.landed_steps >= max(steps, self._rest_steps)
         return has_waited and self._timer.is_due and self._model.can_plan
 
     def _judge(self, reading: Reading, situation: Situation) -> Move | None:
@@ -127,8 +134,18 @@ class Hybrid:
             return None
         self._trial = None
         self._gain = max(self._gain / 2, _LEAST_GAIN)
+        self._rest_steps = _REST_STEPS / self._gain
         reason = f"taking back a move that made steps {math.expm1(trial.added):.2%} longer"
         return self._commit(Move(trial.before_w, reason), situation)
+
+    def _retreat(self, situation: Situation) -> Move | None:
+        """Strides would take too long to undo caps that suited the job as it was."""
+        allowed = self._config.max_slowdown if self._saves_power else 0.0
+        planner = self._model.planner(situation.bounds, stride=0.0)
+        planned = rule.start_again(self._model, planner, situation.baseline_w, allowed)
+        if planned:
+            self._trial = None
+        return self._commit(planned, situation) if planned else None
 
     def _decide(self, situation: Situation) -> Move | None:
         model = self._model
@@ -140,6 +157,7 @@ class Hybrid:
             planned = rule.gain_speed(model, self._planner)
         move = self._commit(planned, situation) if planned else None
         if move:
+            self._rest_steps = 0.0
             if self._trial:
                 self._gain = min(self._gain * _RECOVERY, 1.0)
             self._trial = self._next_trial(situation.tuned_w)

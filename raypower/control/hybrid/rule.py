@@ -21,6 +21,8 @@ _LEAST_TOLERANCE = 0.0005
 # A move may add this much more than is allowed, if every slope is this many deviations steeper.
 _RISK = 0.01
 _RISK_DEVIATIONS = 2.0
+# One step may be this many standard deviations long by chance.
+_NOISE_Z = 3.0
 _SHRINK = 0.8
 _MOST_SHRINKS = 20
 
@@ -35,6 +37,14 @@ def gain_speed(model: JobModel, planner: Planner) -> Move | None:
         )
     if planned_w.sum() < (1 - _WORTH_WATTS) * planner.caps_w.sum() and speedup > -_WORTH_SPEED:
         return Move(planned_w, "leaving unspent the watts that cannot speed the job up")
+    return None
+
+
+def start_again(model: JobModel, planner: Planner, baseline_w: Floats, bound: float) -> Move | None:
+    """After a change in the job: would the baseline now be far faster than `bound` allows?"""
+    slowdown = -planner.added(baseline_w)
+    if slowdown > math.log1p(bound) + _RISK + _NOISE_Z * math.sqrt(model.log_step_variance):
+        return Move(baseline_w, "back to the baseline, as the steps have changed")
     return None
 
 

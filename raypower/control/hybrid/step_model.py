@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raypower.arrays import Floats
+from raypower.arrays import Floats, Indices
 from raypower.measure.layout import Layout
 
 # The forward pass's share of a microbatch's time.
@@ -54,27 +54,19 @@ class StepModel:
     def weigh(self, log_busy: Floats, softness: Softness) -> tuple[float, Floats]:
         """`log_time`, and its derivative by each GPU's ln(busy time). Those sum to 1."""
         layout = self.layout
-        slowest = layout.group_maxima(log_busy)
-        odds = np.exp((log_busy - slowest[layout.group]) / softness.in_group)
-        group_odds = np.bincount(layout.group, odds)
-        group_s = np.exp(slowest) * group_odds**softness.in_group
-
+        log_group, in_group = _soft_maxima(log_busy, layout.group, softness.in_group)
         # Groups share a place only where the pipelines cannot be told apart.
-        places = (layout.replica_of_group, layout.stage_of_group)
-        stage_s = np.zeros((layout.replica_of_group.max() + 1, layout.stage_count))
-        np.maximum.at(stage_s, places, group_s)
+        place = layout.replica_of_group * layout.stage_count + layout.stage_of_group
+        log_stage, in_place = _soft_maxima(log_group, place, softness.between_paths)
+
+        stage_s = np.exp(log_stage).reshape(-1, layout.stage_count)
         path_s = stage_s @ self._paths.T
         longest_s = float(path_s.max())
-        path_odds = (path_s / longest_s) ** (1 / softness.between_paths)
-        total_odds = float(path_odds.sum())
-        log_time = math.log(longest_s) + softness.between_paths * math.log(total_odds)
+        odds = (path_s / longest_s) ** (1 / softness.between_paths)
+        log_time = math.log(longest_s) + softness.between_paths * math.log(odds.sum())
 
-        stage_weight = stage_s * ((path_odds / total_odds / path_s) @ self._paths)
-        rival_odds = (group_s / stage_s[places]) ** (1 / softness.between_paths)
-        place_odds = np.zeros_like(stage_s)
-        np.add.at(place_odds, places, rival_odds)
-        group_weight = stage_weight[places] * rival_odds / place_odds[places]
-        return log_time, odds * (group_weight / group_odds)[layout.group]
+        place_weight = (stage_s * ((odds / odds.sum() / path_s) @ self._paths)).ravel()
+        return log_time, in_group * (in_place * place_weight[place])[layout.group]
 
     @cached_property
     def _paths(self) -> Floats:
@@ -95,3 +87,12 @@ class StepModel:
             crossings = [earlier, once, np.where(ahead < microbatches - 1, twice, once)]
         paths = [own + self.schedule.bubble * crossing / microbatches for crossing in crossings]
         return np.asarray(np.unique(np.concatenate(paths), axis=0))
+
+
+def _soft_maxima(values: Floats, sets: Indices, scale: float) -> tuple[Floats, Floats]:
+    """The soft maximum of each set, and each value's weight in its own."""
+    maxima = np.full(sets.max() + 1, -np.inf)
+    np.maximum.at(maxima, sets, values)
+    odds = np.exp((values - maxima[sets]) / scale)
+    sums = np.bincount(sets, odds)
+    return maxima + scale * np.log(sums), odds / sums[sets]

@@ -9,7 +9,7 @@ from raypower.arrays import Floats
 _FEWEST_STEPS = 2
 _MOST_STEPS = 40
 # It fails if its steps are too long by this many standard errors.
-_FAILING_Z = 3.5
+_FAILING_Z = 3.0
 
 
 class Trial:
@@ -30,9 +30,13 @@ class Trial:
         """By the lower median, which one checkpoint does not move."""
         return statistics.median_low(self._log_steps) - self.before
 
+    @property
+    def is_over(self) -> bool:
+        return len(self._log_steps) >= _MOST_STEPS
+
     def see(self, step_s: float, noise: float) -> bool:
         """Take a step under the move's caps. Returns whether the move has now failed."""
-        if len(self._log_steps) >= _MOST_STEPS:
+        if self.is_over:
             return False
         self._log_steps.append(math.log(step_s))
         steps = len(self._log_steps)
