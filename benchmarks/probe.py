@@ -16,6 +16,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleavedZeroBubble
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.common import table
 from raypower.probe.probe import Probe
@@ -31,6 +34,8 @@ BLOCK_STEPS = 8
 LONG_STEPS = 100_000
 # The paper's method profiles one step in this many.
 PROFILED_EVERY = 10
+MICROBATCHES = 32
+PAIRS = 150
 
 Step = Callable[[], None]
 
@@ -99,6 +104,116 @@ def cost_row(stack: str) -> list[str]:
     return [stack, *times, f"{paper_s / probe_s:.0f}×" if probe_s > 0 else "lost in the noise"]
 
 
+def hybrid_layers(count: int, *, is_split: bool, is_sharded: bool) -> nn.Module:
+    """Each has two pairs of linears, as a transformer's attention and its MLP are."""
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+    layers = [nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(4))) for _ in range(count)]
+    plan = {str(i): RowwiseParallel() if i % 2 else ColwiseParallel() for i in range(4)}
+    for layer in layers if is_split else ():
+        parallelize_module(layer, mesh["tensor"], plan, src_data_rank=None)
+    model = nn.Sequential(*layers, nn.ReLU())
+    for module in (*layers, model) if is_sharded else ():
+        fully_shard(module, mesh=mesh["data"], reshard_after_forward=count == LAYERS)
+    return model
+
+
+def whole_stepper(**layout: bool) -> Callable[[bool], None]:
+    model = hybrid_layers(LAYERS, **layout)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    batch = torch.ones(2, 8)
+
+    def step(_is_probed: bool) -> None:
+        model(batch).sum().backward()
+        optimizer.step()
+
+    return step
+
+
+def stage_stepper(schedule_type: type, parts: int, **layout: bool) -> Callable[[bool], None]:
+    """The last of two stages. Unless it is probed, it goes round the wrapper of its class."""
+    models = nn.ModuleList(hybrid_layers(2 // parts, **layout) for _ in range(parts))
+    optimizer = torch.optim.SGD(models.parameters(), lr=0)
+    example = torch.empty(2, 8, requires_grad=True)
+    group = init_device_mesh("cpu", (2, 2)).get_group(0)
+    stages = [
+        PipelineStage(model, 1 + 2 * part, 2 * parts, CPU, example, example, group=group)
+        for part, model in enumerate(models)
+    ]
+    for stage in stages:
+        # No first stage is there to agree that the shapes are known.
+        stage._warmup_forward_vote = lambda *_, **__: torch.ones(1, dtype=torch.int32)
+        stage._warmup_backward_result = stage._warmup_forward_vote
+    schedule = schedule_type(stages if parts > 1 else stages[0], MICROBATCHES, loss_fn=nn.MSELoss())
+    unwrapped = schedule._step_microbatches
+    target = torch.ones(2 * MICROBATCHES, 8)
+
+    def step(is_probed: bool) -> None:
+        if not is_probed:
+            schedule._step_microbatches = unwrapped
+        schedule.step(target=target)
+        optimizer.step()
+        vars(schedule).pop("_step_microbatches", None)
+
+    return step
+
+
+HYBRIDS = {
+    f"TP, {LAYERS} layers": lambda: whole_stepper(is_split=True, is_sharded=False),
+    f"TP × FSDP2, {LAYERS} layers": lambda: whole_stepper(is_split=True, is_sharded=True),
+    f"1F1B, {MICROBATCHES} microbatches": lambda: stage_stepper(
+        Schedule1F1B, 1, is_split=False, is_sharded=False
+    ),
+    f"Interleaved zero-bubble, {MICROBATCHES} microbatches": lambda: stage_stepper(
+        ScheduleInterleavedZeroBubble, 2, is_split=False, is_sharded=False
+    ),
+    f"1F1B × TP × FSDP2, {MICROBATCHES} microbatches": lambda: stage_stepper(
+        Schedule1F1B, 1, is_split=True, is_sharded=True
+    ),
+}
+
+
+def cpu_s(step: Callable[[bool], None], *, is_probed: bool) -> float:
+    began_s = time.thread_time()
+    step(is_probed)
+    return time.thread_time() - began_s
+
+
+def hybrid_row(stack: str) -> list[str]:
+    """A probed job and its twin take turns at every step. Half way, they change places."""
+    twins = [HYBRIDS[stack](), HYBRIDS[stack]()]
+    plain_s = []
+    added_s = []
+    for probed, plain in (twins, twins[::-1]):
+        seen: list[Timing] = []
+        with Probe(seen.append, print, CPU):
+            for _ in range(2 * FIRST_STEPS):
+                probed(True)
+            pairs_s = np.array(
+                [
+                    (cpu_s(probed, is_probed=True), cpu_s(plain, is_probed=False))
+                    for _ in range(PAIRS)
+                ]
+            )
+        assert sum(timing.work is not None for timing in seen) >= PAIRS
+        plain_s.append(np.median(pairs_s[:, 1]))
+        added_s.append(pairs_s[:, 0] - pairs_s[:, 1])
+    resampled_s = np.random.default_rng(0).choice(np.array(added_s), (200, PAIRS), axis=1)
+    error_s = np.median(resampled_s, axis=2).mean(axis=0).std()
+    probe_s = np.median(added_s, axis=1).mean()
+    cost = f"{probe_s * 1e3:.2f} ± {error_s * 1e3:.2f} ms"
+    return [stack, f"{np.mean(plain_s) * 1e3:.0f} ms", cost, f"{probe_s / 0.5:.3%}"]
+
+
+def hybrid_table() -> None:
+    dist.init_process_group("fake", store=FakeStore(), rank=3, world_size=4)
+    table(
+        "Hybrid jobs: the CPU time of one rank of four, whose peers are stand-ins",
+        ("Stack", "Step with no probe", "The probe adds", "Of a 0.5 s step"),
+        [hybrid_row(stack) for stack in HYBRIDS],
+    )
+    dist.destroy_process_group()
+
+
 def memory_mb() -> list[float]:
     def dead_agent(_batch):
         raise ConnectionError
@@ -132,3 +247,4 @@ def main() -> None:
         [[f"{size:.1f} MB" for size in memory_mb()]],
     )
     dist.destroy_process_group()
+    hybrid_table()

@@ -51,7 +51,7 @@ def survey(
 ) -> Survey | None:
     """Of the `chosen` model, or else of what the optimizers train. None if no module has that."""
     roots = _roots([thing for thing in found if _is_users_module(thing)])
-    trained = _trained(optimizers, roots) if chosen is None else set(map(id, chosen.parameters()))
+    trained = _trained(optimizers, roots) if chosen is None else set(map(id, _parameters(chosen)))
     models = [root for root in roots if _has_any(root, trained)]
     if chosen is not None:
         models.append(chosen)
@@ -65,7 +65,7 @@ def survey(
     called = wrappers + [m for m in models if not wrappers or m is chosen or _is_compiled(m)]
     entries = {id(module): module for module in called if _takes_hooks(module)}
     others = {id(part): part for root in roots for part in _callable_parts(root)}
-    device = next(model.parameters()).device
+    device = next(_parameters(model)).device
     blindness = _other_parallelism(found) or adapter.blindness
     if not (blindness or entries):
         blindness = Blindness.NO_PASSES
@@ -106,8 +106,14 @@ def _trained(optimizers: Collection[Any], roots: list[nn.Module]) -> set[int]:
     return trained
 
 
+def _parameters(module: nn.Module) -> Iterator[nn.Parameter]:
+    yield from module.parameters()
+    # Over tensor parallelism, DDP takes them out of the model, and alone knows them.
+    yield from vars(module).get("_module_parameters", ())
+
+
 def _has_any(module: nn.Module, parameter_ids: set[int]) -> bool:
-    return any(id(parameter) in parameter_ids for parameter in module.parameters())
+    return any(id(parameter) in parameter_ids for parameter in _parameters(module))
 
 
 def _trainable(models: list[nn.Module]) -> list[nn.Parameter]:

@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from tests.probe.training import work
+from tests.probe.own_time import work
 
 WIDTH = 4
 ROWS = 8

@@ -24,12 +24,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from raypower.probe.probe import Probe
 from tests.probe.hybrid_models import ROWS, WIDTH, Block, ContextBlock, ExpertBlock, OwnBlock, split
+from tests.probe.own_time import SleepClock
 from tests.probe.training import Pace
 
 CPU = torch.device("cpu")
-LAYER_S = 0.03
 SLOW_RANK = 1
-SLOWNESS = 0.12
+SLOWNESS = 0.1
 HEAVY = 4 / 3
 MICROBATCHES = 4
 # The probe learns the job in the first steps. A rank is slow in the last.
@@ -183,6 +183,11 @@ PIPELINES = {
 JOBS = IN_GROUPS | PIPELINES
 
 
+def layer_s_of(job):
+    """A split stage's time has its waits for a peer, who may be short of a core."""
+    return 0.05 if job in PIPELINES and "tensor" in job else 0.01
+
+
 def run(job, layer_s):
     torch._dynamo.reset()
     counters.clear()
@@ -200,8 +205,8 @@ def main(rank, folder, jobs):
     seen = {}
     for job in jobs:
         steps = []
-        with Probe(steps.append, sys.exit, CPU):
-            probed = run(job, LAYER_S)
+        with Probe(steps.append, sys.exit, CPU, lambda _: SleepClock()):
+            probed = run(job, layer_s_of(job))
         seen[job] = SimpleNamespace(steps=steps, probed=probed, plain=run(job, 0))
     (folder / str(rank)).write_bytes(pickle.dumps(seen))
     dist.barrier()

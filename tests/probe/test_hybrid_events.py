@@ -26,8 +26,8 @@ def test_gaps_leave_out_the_groups_waits_and_have_a_bounded_number_of_events(lay
     model = network(layers)
     for work in works(train(model, whole(model))):
         assert (work.stage, work.leaders, work.microbatches) == (0, (2,), 1)
-        assert work.own_s == work.group_s == pytest.approx(12 * FORWARD_S)
-    assert gpu.cuda.records == 25
+        assert work.own_s == work.group_s == pytest.approx(8 * FORWARD_S)
+    assert gpu.cuda.records == 17
 
 
 def test_gaps_leave_out_fsdps_waits_and_its_group_is_not_a_layers():
@@ -47,7 +47,7 @@ def test_a_step_is_as_long_as_the_gpu_took():
 def test_an_accumulation_is_one_step_whose_first_gaps_are_timed():
     model = network(16)
     for work in works(train(model, lambda: [whole(model)() for _ in range(3)])):
-        assert (work.microbatches, work.own_s) == (3, pytest.approx(12 * FORWARD_S))
+        assert (work.microbatches, work.own_s) == (3, pytest.approx(8 * FORWARD_S))
 
 
 @pytest.mark.parametrize("schedule_type", [pipelining.ScheduleGPipe, pipelining.Schedule1F1B])
@@ -58,7 +58,7 @@ def test_a_stages_time_has_every_microbatch_and_its_loss_and_no_wait(microbatche
     for work in works(train(model, last_stage(model, microbatches, schedule_type))):
         assert (work.stage, work.leaders, work.microbatches) == (1, (), microbatches)
         assert work.own_s == work.group_s == pytest.approx(expected_s)
-    assert gpu.cuda.records <= 19
+    assert gpu.cuda.records <= 13
 
 
 def test_a_stage_that_gathers_its_parameters_in_every_chunk_leaves_that_out():

@@ -21,12 +21,12 @@ from tests.probe.hybrid_stacks import (
     HEAVY,
     IN_GROUPS,
     JOBS,
-    LAYER_S,
     MICROBATCHES,
     PIPELINES,
     SLOW_RANK,
     SLOWNESS,
     STEPS,
+    layer_s_of,
     phase_of,
 )
 from tests.probe.training import BACKWARD
@@ -99,14 +99,15 @@ def test_with_no_rank_slow_only_a_heavy_stage_is_named(ranks, hybrid):
 @pytest.mark.parametrize("hybrid", JOBS)
 def test_the_slow_ranks_peers_do_not_count_their_waits_for_it(ranks, hybrid):
     growth = busy_s(ranks, hybrid, "slow") / busy_s(ranks, hybrid, "healthy") - 1
-    assert growth == pytest.approx([0, SLOWNESS, 0, 0], abs=SLOWNESS / 2)
+    assert growth[:2] == pytest.approx([0, SLOWNESS], abs=SLOWNESS / 3)
+    assert growth[2:] == pytest.approx([0, 0], abs=SLOWNESS * 2 / 3)
 
 
 @pytest.mark.parametrize("hybrid", PIPELINES)
 def test_a_stages_busy_time_is_that_of_all_its_microbatches(ranks, hybrid):
-    light_s = MICROBATCHES * LAYER_S * (1 + BACKWARD)
+    light_s = MICROBATCHES * layer_s_of(hybrid) * (1 + BACKWARD)
     expected_s = [light_s, light_s, HEAVY * light_s, HEAVY * light_s]
-    assert busy_s(ranks, hybrid, "healthy") == pytest.approx(expected_s, rel=0.25)
+    assert busy_s(ranks, hybrid, "healthy") == pytest.approx(expected_s, rel=0.15)
 
 
 @pytest.mark.parametrize("hybrid", JOBS)

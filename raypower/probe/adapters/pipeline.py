@@ -20,7 +20,7 @@ from torch import nn
 from raypower.protocol.blindness import Blindness
 
 
-class Pass(Enum):
+class Pass(str, Enum):
     """Every pipeline has the first two. The others are for what lies outside those."""
 
     FORWARD = "forward"

@@ -1,48 +1,45 @@
 """Times a pipeline's stage, by all the chunks of a few microbatches in each step."""
 
 import functools
-from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 
 from raypower.probe.adapters.pipeline import Chunk, Pass, Pipeline, Plan
-from raypower.probe.hybrid import microbatches
 from raypower.probe.hybrid.groups import Groups, splitting
-from raypower.probe.hybrid.microbatches import Samples
+from raypower.probe.hybrid.microbatches import Samples, choose
 from raypower.probe.hybrid.reading import ChunkStamps
 from raypower.probe.hybrid.stretches import Stretches
 from raypower.probe.hybrid.timer import Context, Outcome, Timer
 from raypower.probe.timeline import WorkReader
 
 _ONLY_PART = Chunk()
-# Until a step has been counted, the chunks of a pipeline with no plan are taken to be this many.
+# Until a step has been counted, a pipeline with no plan is taken to have this many.
 _GUESSED_MICROBATCHES = 3
 
 
 class ChunkTimer(Timer):
     """It is the `Taps` of a pipeline's adapter. A step ends with its last run of the schedule.
 
-    Only the first run of a step is timed, and stands for any others.
+    Only the first run of a step is timed, and stands for any others. A run like the last step's
+    has its wrappers on only until its samples are taken.
     """
 
     def __init__(self, context: Context, pipeline: Pipeline) -> None:
         expected = {*pipeline.groups, *splitting(pipeline.modules)}
         super().__init__(context, pipeline.blindness, Groups(expected, pipeline.hides_collectives))
         self._stage = pipeline.stage
-        self._schedule_wrappers = self._new_wrappers()
-        self._chunk_wrappers = {kind: self._new_wrappers() for kind in Pass}
+        self._schedule_wrappers = self._new_wrappers(may_be_traced=True)
+        self._chunk_wrappers = {kind: self._new_wrappers(may_be_traced=False) for kind in Pass}
         self._has_plans = False
         self._plan: Plan | None = None
         self._pauses = 0
-        # What earlier steps have shown: how many stretches a microbatch has, and how many chunks
-        # of each pass are timed in a run of this many microbatches.
+        self._counted_microbatches = _GUESSED_MICROBATCHES
         self._stretches_each: int | None = None
-        self._known: tuple[int, range] | None = None
-        self._known_chunks: Counter[Pass] = Counter()
-        self._microbatches = _GUESSED_MICROBATCHES
-        # A simulated GPU's compute in the last chunk of each pass and part.
+        # The last step's samples, if they were whole. They are kept if this step's are alike.
+        self._precedent: Samples | None = None
+        # A simulated GPU's compute in the latest chunk of each pass and part.
         self._computed_s: dict[tuple[Pass, Hashable], float] = {}
         self.begin_step()
 
@@ -50,7 +47,7 @@ class ChunkTimer(Timer):
         pipeline.tap(self)
         self._schedule_wrappers.put_on()
         if not self._has_plans:
-            self._put_chunk_wrappers_on(are_pinned=True)
+            self._pin_chunk_wrappers()
 
     def schedule(self, owner: Any, name: Hashable, plan: Callable[..., Plan]) -> None:
         self._has_plans = True
@@ -72,8 +69,9 @@ class ChunkTimer(Timer):
     def pause(self, *_: object, **__: object) -> bool:
         super().pause()
         self._pauses += 1
-        if self._timed:
+        if self._timed and self._samples:
             self._timed.end()
+            self._samples.has_pauses = True
         return True
 
     def resume(self, *_: object) -> None:
@@ -90,21 +88,19 @@ class ChunkTimer(Timer):
         self._timed: Stretches | None = None
         self._pauses = 0
         self._is_first_run = False
-        # Whether chunks have overlapped, or were not as many as was thought.
-        self._is_muddled = False
+        self._have_chunks_overlapped = False
 
     def end_step(self, *, has_stepped: bool) -> Outcome | None:
         samples = self._samples
+        is_sound = samples is not None and samples.are_whole and not self._have_chunks_overlapped
         if samples and not self._has_plans:
-            self._is_muddled |= samples.microbatches != self._microbatches
-            self._microbatches = samples.microbatches
-            self._all_microbatches = samples.microbatches
+            self._counted_microbatches = max(samples.forwards, default=1)
+            is_sound = is_sound and self._counted_microbatches == samples.microbatches
+        self._precedent = samples if is_sound else None
         outcome = super().end_step(has_stepped=has_stepped)
-        self._known = None
-        if samples and samples.are_whole:
-            self._stretches_each = self._stretches_each or samples.slots[0].stretches
-            self._known = (self._microbatches, samples.chosen)
-            self._known_chunks = samples.timed
+        if self._precedent and self._stretches_each is None:
+            gaps = self._gaps.stretches.count if self._leaders else 0
+            self._stretches_each = self._precedent.slots[0].stretches + gaps
         return outcome
 
     def _on_run(self, plan_of: Callable[..., Plan], /, *args: Any, **kwargs: Any) -> bool:
@@ -117,29 +113,32 @@ class ChunkTimer(Timer):
             return True
         if self._passes.is_full:
             self._context.on_skip()
-        if self._samples is None:
-            self._microbatches = plan.microbatches
-        self._all_microbatches += plan.microbatches
-        samples = self._begin_run()
-        knows_chunks = self._known == (self._microbatches, samples.chosen)
-        if self._is_first_run or self._pacer.is_pacing:
-            self._put_chunk_wrappers_on(are_pinned=self._pacer.is_pacing or not knows_chunks)
+        self._begin_run(plan.microbatches)
+        if self._pacer.is_pacing or (self._is_first_run and not self._precedent):
+            self._pin_chunk_wrappers()
+        elif self._is_first_run and self._precedent:
+            for kind, chunks in self._precedent.timed.items():
+                if chunks:
+                    self._chunk_wrappers[kind].put_on()
         return True
 
-    def _begin_run(self) -> Samples:
+    def _begin_run(self, microbatches: int) -> None:
         self._passes.count()
         self._begin_passes()
+        self._all_microbatches += microbatches
         self._is_first_run = self._samples is None
-        if self._samples is None:
-            chosen = microbatches.chosen(self._microbatches, self._stretches_each)
-            self._samples = Samples(self._clock, chosen)
-        return self._samples
+        if not self._is_first_run:
+            return
+        chosen = choose(microbatches, self._stretches_each)
+        self._samples = Samples(self._clock, microbatches, chosen)
+        last = self._precedent
+        if last and (last.microbatches, last.chosen) != (microbatches, chosen):
+            self._precedent = None
 
-    def _put_chunk_wrappers_on(self, *, are_pinned: bool) -> None:
-        for kind, wrappers in self._chunk_wrappers.items():
-            wrappers.is_pinned = are_pinned
-            if are_pinned or self._known_chunks[kind]:
-                wrappers.put_on()
+    def _pin_chunk_wrappers(self) -> None:
+        for wrappers in self._chunk_wrappers.values():
+            wrappers.is_pinned = True
+            wrappers.put_on()
 
     def _on_run_end(self, _result: object) -> None:
         was_training = self._plan and self._plan.is_training
@@ -158,58 +157,63 @@ class ChunkTimer(Timer):
         if samples is None:
             return False
         if self._running:
-            self._is_muddled = True
+            self._have_chunks_overlapped = True
             return False
         chunk = locate(*args, **kwargs) if locate else _ONLY_PART
         microbatch = samples.count(kind, chunk)
-        timed = samples.stretches.get(microbatch) if self._is_first_run else None
-        if timed is None and not self._pacer.is_pacing:
+        is_timed = self._is_first_run and microbatch in samples.stretches
+        if not (is_timed or self._pacer.is_pacing):
             return False
         self._running = (kind, chunk.part)
         if self._pacer.is_pacing:
             # The last may hold a wait that cannot be seen. It is paced as the one before it.
-            is_last = (microbatch + 1) % self._microbatches == 0
+            is_last = (microbatch + 1) % samples.microbatches == 0
             self._start_pacing(self._computed_s.get(self._running, 0.0) if is_last else None)
-        if timed is not None:
-            self._begin_timed(kind, timed, is_first=microbatch == samples.chosen.start)
-            samples.timed[kind] += 1
-            if samples.timed[kind] == self._known_chunks[kind]:
-                self._chunk_wrappers[kind].take_off()
+        if is_timed:
+            self._begin_timed(samples, kind, microbatch)
         return True
 
     def _samples_with_no_plan(self, kind: Pass) -> Samples | None:
         if kind in (Pass.FORWARD, Pass.LOSS) and not torch.is_grad_enabled():
             self._passes.pause()
             return None
-        return self._samples or self._begin_run()
+        if self._samples is None:
+            self._begin_run(self._counted_microbatches)
+        return self._samples
 
-    def _begin_timed(self, kind: Pass, timed: Stretches, *, is_first: bool) -> None:
-        self._timed = timed
-        self._pause_wrappers.put_on()
-        timed.begin()
-        is_alone = self._leaders == ()
-        if is_first and not is_alone and kind in (Pass.FORWARD, Pass.LOSS):
+    def _begin_timed(self, samples: Samples, kind: Pass, microbatch: int) -> None:
+        precedent = self._precedent
+        samples.timed[kind] += 1
+        if precedent and samples.timed[kind] == precedent.timed[kind]:
+            self._chunk_wrappers[kind].take_off()
+        if precedent is None or precedent.has_pauses:
+            self._pause_wrappers.put_on()
+        self._timed = samples.stretches[microbatch]
+        self._timed.begin()
+        may_have_gaps = self._leaders != () and microbatch == samples.chosen.start
+        if may_have_gaps and kind in (Pass.FORWARD, Pass.LOSS):
             self._gaps.start(is_timed=kind is Pass.FORWARD)
 
     def _on_chunk_end(self, _result: object) -> None:
-        self._pacer.catch_up()
+        if self._pacer.is_pacing and self._running:
+            self._pacer.catch_up()
+            self._computed_s[self._running] = self._pacer.stop()
         if self._timed:
             self._gaps.stop()
             self._timed.end()
             self._pause_wrappers.take_off()
-        if self._running:
-            self._computed_s[self._running] = self._pacer.stop()
         self._running = None
         self._timed = None
 
     def _work(self, leaders: tuple[int, ...], passes: int) -> WorkReader | None:
-        samples = self._samples
-        if samples is None or self._is_muddled or not samples.are_whole:
+        # The step's samples have just become the precedent, if they are sound.
+        samples = self._precedent
+        if samples is None:
             return None
         return ChunkStamps(
             stage=self._stage,
             leaders=leaders,
-            microbatches=self._microbatches,
+            microbatches=samples.microbatches,
             all_microbatches=self._all_microbatches,
             samples=samples.slots,
             gaps=None if self._gaps.are_hidden else self._gaps.stretches.slots,

@@ -24,8 +24,8 @@ from raypower.probe.pacing import Pacer
 log = logging.getLogger("raypower")
 
 _FIRST_SLOT = 1000
-# They cover two to six layers. This bounds a step's events, and the time that the wrappers are on.
-MOST_GAPS = 12
+# They cover up to four layers. This bounds a step's events, and the time that the wrappers are on.
+_MOST_GAPS = 8
 
 
 class Gaps:
@@ -59,7 +59,7 @@ class Gaps:
         self._wrappers.add(owner, name, self._on_uneven_work, self._on_even_work, is_kept=True)
 
     def begin_step(self) -> None:
-        self.stretches = Stretches(self._clock, _FIRST_SLOT, MOST_GAPS)
+        self.stretches = Stretches(self._clock, _FIRST_SLOT, _MOST_GAPS)
         self._is_sampling = False
         self._pauses = 0
         self._is_launching = False
@@ -82,6 +82,8 @@ class Gaps:
             self.stretches.begin()
 
     def stop(self) -> None:
+        if not self._is_in_layers:
+            return
         self.stretches.end()
         self._is_in_layers = False
         self._is_sampling = False

@@ -1,6 +1,5 @@
 """Chooses the microbatches of a step that are timed, and keeps count of their chunks."""
 
-from collections import Counter
 from collections.abc import Hashable
 
 from raypower.probe.adapters.pipeline import Chunk, Pass
@@ -8,60 +7,64 @@ from raypower.probe.clocks import Clock
 from raypower.probe.hybrid.stretches import Slots, Stretches
 
 # Later microbatches are as good, but the wrappers would have to stay on until they come.
-_LATEST_FIRST = 4
-# With three, a median leaves out one that was disturbed.
-_MOST_SAMPLES = 3
+_LATEST_FIRST = 2
 # A step times as many microbatches as fit in these stretches, and always one.
-_USUAL_STRETCHES = 9
+_USUAL_STRETCHES = 6
 # A microbatch has one for each chunk, and one more for each time that FSDP gathers a layer.
 _MOST_STRETCHES = 256
 _FIRST_SLOT = 2000
+_NO_CHUNKS = dict.fromkeys(Pass, 0)
 
 
-def chosen(microbatches: int, stretches_each: int | None) -> range:
+def choose(microbatches: int, stretches_each: int | None) -> range:
     """The last holds the gradients' reduction, and the first may gather parameters.
 
     With two there is no choice, and with one nothing can be timed.
     """
     count = 1 if stretches_each is None else _USUAL_STRETCHES // stretches_each
-    count = max(1, min(count, _MOST_SAMPLES, microbatches - 2))
+    count = max(1, min(count, microbatches - 2))
     first = min((microbatches - count) // 2, _LATEST_FIRST)
     return range(first, min(first + count, microbatches - 1))
 
 
 class Samples:
-    """One step's stamps of the `chosen` microbatches."""
+    """One step's stamps of the `chosen` ones, in a run of so many `microbatches`.
 
-    def __init__(self, clock: Clock, chosen: range) -> None:
+    `timed` counts the chunks that have been timed, and `has_pauses` says if any had a pause.
+    """
+
+    def __init__(self, clock: Clock, microbatches: int, chosen: range) -> None:
+        self.microbatches = microbatches
         self.chosen = chosen
-        self.stretches = {
-            microbatch: Stretches(clock, _FIRST_SLOT + 2 * _MOST_STRETCHES * index, _MOST_STRETCHES)
-            for index, microbatch in enumerate(chosen)
-        }
-        self.timed: Counter[Pass] = Counter()
-        self._calls: Counter[tuple[Pass, Hashable]] = Counter()
+        self.stretches: dict[int, Stretches] = {}
+        for index, microbatch in enumerate(chosen):
+            first_slot = _FIRST_SLOT + 2 * _MOST_STRETCHES * index
+            self.stretches[microbatch] = Stretches(clock, first_slot, _MOST_STRETCHES)
+        self.timed = _NO_CHUNKS.copy()
+        self.has_pauses = False
+        self._calls: dict[tuple[Pass, Hashable], int] = {}
 
     @property
     def are_whole(self) -> bool:
         """Whether each microbatch went forward and backward through each part, and was timed."""
-        if not self.chosen or any(one.are_used_up for one in self.stretches.values()):
-            return False
-        parts = sum(kind is Pass.FORWARD for kind, _ in self._calls)
-        chunks = parts * len(self.chosen)
+        for one in self.stretches.values():
+            if one.are_used_up:
+                return False
+        chunks = len(self.forwards) * len(self.chosen)
         return 0 < chunks == self.timed[Pass.FORWARD] == self.timed[Pass.BACKWARD]
 
     @property
-    def microbatches(self) -> int:
-        """As counted so far."""
-        counts = (count for (kind, _), count in self._calls.items() if kind is Pass.FORWARD)
-        return max(counts, default=0)
+    def forwards(self) -> list[int]:
+        """How many forward chunks have been seen, for each part."""
+        return [count for (kind, _), count in self._calls.items() if kind is Pass.FORWARD]
 
     @property
-    def slots(self) -> tuple[Slots, ...]:
-        return tuple(one.slots for one in self.stretches.values())
+    def slots(self) -> list[Slots]:
+        return [one.slots for one in self.stretches.values()]
 
     def count(self, kind: Pass, chunk: Chunk) -> int:
         """Returns the chunk's microbatch."""
-        calls = self._calls[kind, chunk.part]
-        self._calls[kind, chunk.part] = calls + 1
+        key = (kind, chunk.part)
+        calls = self._calls.get(key, 0)
+        self._calls[key] = calls + 1
         return calls if chunk.microbatch is None else chunk.microbatch

@@ -43,11 +43,11 @@ class ChunkStamps(NamedTuple):
     leaders: tuple[int, ...]
     microbatches: int
     all_microbatches: int
-    samples: tuple[Slots, ...]
+    samples: list[Slots]
     gaps: Slots | None
 
     def read(self, times_s: Times) -> Work:
-        microbatch_s = statistics.median(sample.total_s(times_s) for sample in self.samples)
+        microbatch_s = statistics.median([sample.total_s(times_s) for sample in self.samples])
         group_s = self.all_microbatches * microbatch_s
         return Work(
             stage=self.stage,

@@ -41,7 +41,7 @@ class Timer:
         self._groups = groups
         self._gaps = Gaps(self._clock, self._pacer, self._groups)
         self._all_wrappers: list[Wrappers] = []
-        self._pause_wrappers = self._new_wrappers()
+        self._pause_wrappers = self._new_wrappers(may_be_traced=True)
         data_parallel.wrap_waits(self._pause_wrappers, self.pause, self.resume)
         self._leaders: tuple[int, ...] | None = None
         self._has_end = False
@@ -115,8 +115,8 @@ class Timer:
         else:
             self._pacer.start(most_s)
 
-    def _new_wrappers(self) -> Wrappers:
-        wrappers = Wrappers(self._on_error)
+    def _new_wrappers(self, *, may_be_traced: bool) -> Wrappers:
+        wrappers = Wrappers(self._on_error, may_be_traced=may_be_traced)
         self._all_wrappers.append(wrappers)
         return wrappers
 

@@ -14,10 +14,14 @@ After = Callable[[Any], None]
 class Wrappers:
     """A set that goes on and off together. The first error of a callback closes it.
 
-    While it is pinned, it stays on.
+    While it is pinned, it stays on. It is cheaper if its functions are known to be called only
+    outside `torch.compile`, and so not `may_be_traced`.
     """
 
-    def __init__(self, on_error: Callable[[Exception], None]) -> None:
+    def __init__(
+        self, on_error: Callable[[Exception], None], *, may_be_traced: bool = True
+    ) -> None:
+        self.may_be_traced = may_be_traced
         self._on_error = on_error
         self._wrappers: list[_Wrapper] = []
         self._is_on = False
@@ -81,14 +85,13 @@ class _Wrapper:
         self._found: Any = None
         self._is_on = False
         self.is_used = is_used
+        may_be_traced = wrappers.may_be_traced
 
-        # Otherwise torch.compile would take this for the user's code, and compile it.
-        @torch.compiler.disable  # type: ignore[untyped-decorator]
         def call(*args: Any, **kwargs: Any) -> Any:
             self.is_used = True
             is_followed = False
             try:
-                if not (wrappers.is_closed or torch.compiler.is_compiling()):
+                if not (wrappers.is_closed or (may_be_traced and torch.compiler.is_compiling())):
                     is_followed = before(*args, **kwargs)
             except Exception as error:
                 wrappers.fail(error)
@@ -104,7 +107,8 @@ class _Wrapper:
                 except Exception as error:
                     wrappers.fail(error)
 
-        self._call = call
+        # Otherwise torch.compile would take this for the user's code, and compile it.
+        self._call = torch.compiler.disable(call) if may_be_traced else call
 
     def put_on(self) -> None:
         if self._is_on:
