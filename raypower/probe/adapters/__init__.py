@@ -11,13 +11,16 @@ from torch import nn
 from raypower.probe.adapters.base import Adapter
 from raypower.probe.adapters.ddp import Ddp
 from raypower.probe.adapters.deepspeed import DeepSpeed
+from raypower.probe.adapters.deepspeed_pipeline import DeepSpeedPipeline
 from raypower.probe.adapters.fsdp1 import Fsdp1
 from raypower.probe.adapters.fsdp2 import Fsdp2
+from raypower.probe.adapters.megatron import Megatron
+from raypower.probe.adapters.megatron_pipeline import MegatronPipeline
 from raypower.probe.adapters.pipeline import Pipeline
 from raypower.probe.adapters.torch_pipeline import TorchPipeline
 
-_FRAMEWORKS: tuple[type[Adapter], ...] = (DeepSpeed, Fsdp2, Fsdp1, Ddp)
-_PIPELINES: tuple[type[Pipeline], ...] = (TorchPipeline,)
+_FRAMEWORKS: tuple[type[Adapter], ...] = (DeepSpeed, Megatron, Fsdp2, Fsdp1, Ddp)
+_PIPELINES: tuple[type[Pipeline], ...] = (DeepSpeedPipeline, MegatronPipeline, TorchPipeline)
 
 
 def framework_of(module: nn.Module) -> type[Adapter] | None:
