@@ -21,7 +21,8 @@ from raypower.protocol.blindness import Blindness
 _PIPELINE_NAME = re.compile(r"(^|_)(pp|pipe\w*)($|_)")
 _GROUP_NAME = re.compile(r"(^|_)(tp|cp|ep|sp|tensor|context|expert)($|_)")
 # `dp_shard_cp` and the like join several dimensions, and exist even if `cp` has only one rank.
-_JOINED_NAME = re.compile(r"(^|_)(dp|data)($|_)")
+# So does Megatron's `expert_tensor_model_pipeline_parallel_group`, even with only one stage.
+_JOINED_NAME = re.compile(r"(^|_)(dp|data|tensor_model_pipeline)($|_)")
 # A module with more children than this is a stack of layers, which no loop calls one by one.
 _MOST_PARTS = 8
 
