@@ -180,6 +180,18 @@ def test_a_release_whose_schedules_run_elsewhere_leaves_the_steps_times(monkeypa
     assert {(step.blindness, step.work) for step in steps} == {(Blindness.PIPELINE, None)}
 
 
+def test_a_layer_that_comes_to_replay_a_graph_hides_its_collectives(monkeypatch):
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda _graph: None)
+    model = network(2)
+
+    def capture(step):
+        if step == 4:
+            model[1].register_forward_pre_hook(lambda *_: torch.cuda.CUDAGraph.replay(None))
+
+    steps = train(model, last_stage(model, 4), between=capture)
+    assert [work.own_s is None for work in works(steps)] == [False, False, True, True]
+
+
 def test_a_split_model_that_sends_to_a_peer_may_be_a_stage_so_it_gives_no_work():
     model = network(2)
 

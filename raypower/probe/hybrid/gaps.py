@@ -123,7 +123,7 @@ class Gaps:
             before = functools.partial(self._on_operator, operator)
             after = self._on_blocked if operator.blocks else self._on_launched
             add(operator.owner, functional.CALL, before, after)
-        add(torch.cuda.CUDAGraph, "replay", self._on_replay, self._on_waited)
+        add(torch.cuda.CUDAGraph, "replay", self._on_replay, self._on_waited, is_kept=True)
 
     def _on_error(self, error: Exception) -> None:
         log.warning(
@@ -135,7 +135,7 @@ class Gaps:
         self._is_launching = False
         self._waits = 0
 
-    def _on_replay(self, *_: object) -> bool:
+    def _on_replay(self, *_: object, **__: object) -> bool:
         """A graph's collectives run no Python."""
         if self._is_in_layers:
             self.close()
