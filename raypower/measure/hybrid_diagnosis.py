@@ -1,6 +1,7 @@
 """Puts into words what holds a hybrid job back: a slow GPU, a slow group or a heavy stage."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -89,7 +90,11 @@ class _Case:
             for index in self.slow
             if self._layout.group[index] == busiest
         )
-        return estimate_gains(self._busy, max_slowdown, can_hasten=not is_stuck)
+        busy = self._busy
+        if not self._compared.has_spread:
+            # Differences between peers that are only noise offer no slack.
+            busy = replace(busy, busy_s=busy.busy_s / (1 + self._compared.lateness))
+        return estimate_gains(busy, max_slowdown, can_hasten=not is_stuck)
 
     def explain(self, index: int) -> Straggler:
         compared = self._compared
@@ -163,8 +168,10 @@ class _Case:
             return []
         if self._has_unequal_caps:
             return [f"Under these unequal caps no {unit} stands out from the noise."]
-        if self._imbalance or self._compared.has_spread:
+        if self._compared.has_spread:
             return [f"No {unit} is notably slow."]
+        if self._imbalance:
+            return [f"No {unit} stands out from the noise."]
         if self._layout.stage_count > 1:
             unit += " or stage"
         return [f"No {unit} stands out from the noise, so balancing has nothing to gain."]

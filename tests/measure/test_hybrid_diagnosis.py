@@ -176,6 +176,14 @@ def test_few_microbatches_leave_little_to_gain():
     assert 0 < few["gpu-realloc"] < many["gpu-realloc"] < 0.07
 
 
+def test_noise_between_peers_is_no_slack_to_gain_from():
+    calm, noisy = (
+        diagnosed(steps([1, 1.5], tensor=8, microbatches=4, jitter=jitter))["gains"]["gpu-red"]
+        for jitter in (0.0001, 0.1)
+    )
+    assert noisy == pytest.approx(calm, abs=0.005)
+
+
 def test_a_new_layout_starts_a_new_window():
     assert diagnosed(steps([1, 1]), steps([1], replicas=4, count=5)) is None
 
