@@ -20,6 +20,7 @@ SETTLED = slice(600, STEPS)
 WINDOW_STEPS = 20
 BOUND = 0.005
 BUDGET_SHARE = 0.8
+LEAST_GAIN = 0.001
 STAGES = (1, 2, 4, 8)
 MICROBATCHES = (4, 8, 32, 128)
 IMBALANCES = (1.0, 1.2, 1.6)
@@ -100,17 +101,28 @@ def compare(job: Scenario) -> dict[str, float]:
     }
 
 
+def shares(gain: np.ndarray, best: np.ndarray) -> str:
+    """A job in which even the oracle gains next to nothing has no share, and is shown apart."""
+    has_gain = best >= LEAST_GAIN
+    share = gain[has_gain] / best[has_gain]
+    parts = [f"{share.mean():.0%} / {share.min():.0%}"] if share.size else []
+    if not has_gain.all():
+        parts.append(
+            f"{(~has_gain).sum()} with none to gain, at worst {gain[~has_gain].min():+.1%}"
+        )
+    return "; ".join(parts)
+
+
 def report(groups: dict[str, list[dict[str, float]]]) -> None:
     saving = []
     hastening = []
     for name, results in groups.items():
         of = {key: np.array([result[key] for result in results]) for key in results[0]}
-        saved, speed = (of[key] / of[f"best {key}"] for key in ("saved", "speed"))
         saving.append(
             [
                 f"{name} ({len(results)})",
                 *(f"{of[key].mean():.1%}" for key in ("saved", "best saved", "common saved")),
-                f"{saved.mean():.0%} / {saved.min():.0%}",
+                shares(of["saved"], of["best saved"]),
                 f"{of['slowdown'].mean():.2%} / {of['slowdown'].max():.2%}",
                 f"{of['window'].max():.2%}",
             ]
@@ -119,7 +131,7 @@ def report(groups: dict[str, list[dict[str, float]]]) -> None:
             [
                 f"{name} ({len(results)})",
                 *(f"{of[key].mean():.1%}" for key in ("speed", "best speed")),
-                f"{speed.mean():.0%} / {speed.min():.0%}",
+                shares(of["speed"], of["best speed"]),
                 f"{of['budget window'].max():.2%}",
             ]
         )

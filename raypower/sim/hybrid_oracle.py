@@ -47,7 +47,7 @@ class HybridOracle:
         caps_w = self._descend(max_slowdown)
         # The descent kept the bound on fewer draws, so its cuts are scaled a little.
         scale = self._largest_scale(caps_w, 1.1, max_slowdown)
-        nearby_w = (self._scaled_w(caps_w, own) for own in (scale, min(scale, 1.0)))
+        nearby_w = (self._scaled_w(caps_w, own) for own in (scale, min(scale, 1.0), 0.0))
         return min(nearby_w, key=lambda own_w: self.expect(own_w).energy_j)
 
     def common_cap_w(self, max_slowdown: float) -> Floats:

@@ -6,16 +6,23 @@ from typing import NamedTuple
 import numpy as np
 
 from raypower.arrays import Floats
-from raypower.control.hybrid.step_model import Schedule, Softness, StepModel
+from raypower.control.hybrid.step_model import Places, Schedule, Softness, StepModel
 from raypower.measure.layout import Layout
 
 _SCHEDULES = [
-    Schedule(alternates, bubble)
+    Schedule(alternates, bubble, crowding)
     for alternates in (True, False)
     for bubble in (1.0, 0.75, 0.5, 0.33, 0.2, 0.1)
+    for crowding in (0.0, 0.003, 0.006, 0.01, 0.016, 0.03)
 ]
+_USUAL_CROWDING = 0.006
 # A misfit is a sum of squared standard errors. Plain 1F1B, the commonest, starts with the least.
-_FIRST_MISFIT = np.array([2 * (1 - s.bubble) + (not s.alternates) for s in _SCHEDULES])
+_FIRST_MISFIT = np.array(
+    [
+        2 * (1 - own.bubble) + (not own.alternates) + 30 * abs(own.crowding - _USUAL_CROWDING)
+        for own in _SCHEDULES
+    ]
+)
 # Standard errors of the model itself, in ln(time): for a move, and for a whole step.
 _MOVE_ERROR = 0.0005
 _STEP_ERROR = 0.01
@@ -66,7 +73,8 @@ class ScheduleFit:
         return self._models[index], float(np.clip(shares[index], _LEAST_SHARE, 1.0))
 
     def _times_s(self, stretch: Stretch, softness: Softness) -> Floats:
-        return np.exp([model.log_time(stretch.log_busy, softness) for model in self._models])
+        time_s = Places.of(self._layout, stretch.log_busy, softness).time_s
+        return np.exp([model.weigh_places(time_s, softness)[0] for model in self._models])
 
 
 def guess_microbatches(layout: Layout, now: Stretch) -> int:

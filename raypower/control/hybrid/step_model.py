@@ -4,7 +4,6 @@ A path runs every microbatch through one stage. Its warm-up and cool-down cross 
 so slowing a light stage lengthens the step too, and the more so with few microbatches.
 """
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -23,10 +22,13 @@ class Schedule(NamedTuple):
 
     `alternates` is true of 1F1B, and false of GPipe, which runs all forward passes first.
     `bubble` scales the warm-up and cool-down. Interleaved and zero-bubble schedules have less.
+    Stages whose times are within about `crowding` of each other hold each other up, as they have
+    no slack left to hide a send or a long microbatch in.
     """
 
     alternates: bool
     bubble: float
+    crowding: float = 0.0
 
 
 class Softness(NamedTuple):
@@ -41,6 +43,23 @@ class Softness(NamedTuple):
         return Softness(max(self.in_group, scale), max(self.between_paths, scale))
 
 
+class Places(NamedTuple):
+    """`time_s` is `[replica, stage]`. Each GPU has a `place` in that, and a `weight` there."""
+
+    time_s: Floats
+    place: Indices
+    weight: Floats
+
+    @classmethod
+    def of(cls, layout: Layout, log_busy: Floats, softness: Softness) -> "Places":
+        log_group, in_group = _soft_maxima(log_busy, layout.group, softness.in_group)
+        # Groups share a place only where the pipelines cannot be told apart.
+        place = layout.replica_of_group * layout.stage_count + layout.stage_of_group
+        log_place, in_place = _soft_maxima(log_group, place, softness.between_paths)
+        time_s = np.exp(log_place).reshape(-1, layout.stage_count)
+        return cls(time_s, place[layout.group], in_group * in_place[layout.group])
+
+
 @dataclass(frozen=True, eq=False)
 class StepModel:
     layout: Layout
@@ -53,24 +72,24 @@ class StepModel:
 
     def weigh(self, log_busy: Floats, softness: Softness) -> tuple[float, Floats]:
         """`log_time`, and its derivative by each GPU's ln(busy time). Those sum to 1."""
-        layout = self.layout
-        log_group, in_group = _soft_maxima(log_busy, layout.group, softness.in_group)
-        # Groups share a place only where the pipelines cannot be told apart.
-        place = layout.replica_of_group * layout.stage_count + layout.stage_of_group
-        log_stage, in_place = _soft_maxima(log_group, place, softness.between_paths)
+        places = Places.of(self.layout, log_busy, softness)
+        log_time, weight = self.weigh_places(places.time_s, softness)
+        return log_time, places.weight * weight.ravel()[places.place]
 
-        stage_s = np.exp(log_stage).reshape(-1, layout.stage_count)
-        path_s = stage_s @ self._paths.T
-        longest_s = float(path_s.max())
-        odds = (path_s / longest_s) ** (1 / softness.between_paths)
-        log_time = math.log(longest_s) + softness.between_paths * math.log(odds.sum())
-
-        place_weight = (stage_s * ((odds / odds.sum() / path_s) @ self._paths)).ravel()
-        return log_time, in_group * (in_place * place_weight[place])[layout.group]
+    def weigh_places(self, time_s: Floats, softness: Softness) -> tuple[float, Floats]:
+        """The same for the groups' times, as `[replica, stage]`."""
+        scale = softness.between_paths
+        # [replica, stage, kind of path]
+        path_s = np.einsum("rs,bks->rbk", time_s, self._paths)
+        by_stage, of_kind = _soft_maximum(np.log(path_s), scale)
+        by_replica, of_stage = _soft_maximum(by_stage, max(scale, self.schedule.crowding))
+        log_time, of_replica = _soft_maximum(by_replica, scale)
+        path_weight = of_replica[:, None, None] * of_stage[:, :, None] * of_kind
+        return float(log_time), time_s * np.einsum("rbk,bks->rs", path_weight / path_s, self._paths)
 
     @cached_property
     def _paths(self) -> Floats:
-        """`[path, stage]`: how much of each stage's busy time lies on each path."""
+        """`[busiest stage, kind of path, stage]`: how much of a stage's time lies on each path."""
         stages = self.layout.stage_count
         microbatches = self.microbatches
         own = np.eye(stages)
@@ -86,7 +105,7 @@ class StepModel:
             twice = earlier + 2 * later - ahead * own
             crossings = [earlier, once, np.where(ahead < microbatches - 1, twice, once)]
         paths = [own + self.schedule.bubble * crossing / microbatches for crossing in crossings]
-        return np.asarray(np.unique(np.concatenate(paths), axis=0))
+        return np.stack(paths, axis=1)
 
 
 def _soft_maxima(values: Floats, sets: Indices, scale: float) -> tuple[Floats, Floats]:
@@ -96,3 +115,11 @@ def _soft_maxima(values: Floats, sets: Indices, scale: float) -> tuple[Floats, F
     odds = np.exp((values - maxima[sets]) / scale)
     sums = np.bincount(sets, odds)
     return maxima + scale * np.log(sums), odds / sums[sets]
+
+
+def _soft_maximum(values: Floats, scale: float) -> tuple[Floats, Floats]:
+    """The same along the last axis."""
+    maximum = values.max(axis=-1)
+    odds = np.exp((values - maximum[..., None]) / scale)
+    total = odds.sum(axis=-1)
+    return maximum + scale * np.log(total), odds / total[..., None]
