@@ -183,9 +183,13 @@ PIPELINES = {
 JOBS = IN_GROUPS | PIPELINES
 
 
+def has_split_stages(job):
+    return job in PIPELINES and "tensor" in job
+
+
 def layer_s_of(job):
     """A split stage's time has its waits for a peer, who may be short of a core."""
-    return 0.05 if job in PIPELINES and "tensor" in job else 0.01
+    return 0.05 if has_split_stages(job) else 0.01
 
 
 def run(job, layer_s):

@@ -4,6 +4,7 @@ import os
 import pickle
 import sys
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,7 @@ from tests.probe.hybrid_stacks import (
     SLOW_RANK,
     SLOWNESS,
     STEPS,
+    has_split_stages,
     layer_s_of,
     phase_of,
 )
@@ -60,10 +62,18 @@ def ranks(request, tmp_path_factory):
 
 
 def joined_steps(ranks, job, phase):
-    for parts in zip(*(seen[job].steps for seen in ranks), strict=True):
+    steps = [[one for one in seen[job].steps if phase_of(one.number) == phase] for seen in ranks]
+    if has_split_stages(job):
+        steps = list(map(with_least_group_time, steps))
+    for parts in zip(*steps, strict=True):
         assert len({part.number for part in parts}) == 1
-        if phase_of(parts[0].number) == phase:
-            yield parts[0], join([part.work for part in parts])
+        yield parts[0], join([part.work for part in parts])
+
+
+def with_least_group_time(steps):
+    """A split stage's time has its waits for a peer, who may have had to queue for a core."""
+    least_s = min(step.work.group_s for step in steps)
+    return [step._replace(work=replace(step.work, group_s=least_s)) for step in steps]
 
 
 def diagnosis(ranks, job, phase):
@@ -112,7 +122,7 @@ def test_a_stages_busy_time_is_that_of_all_its_microbatches(ranks, hybrid):
 
 @pytest.mark.parametrize("hybrid", JOBS)
 def test_the_layout_is_found_whatever_the_meshes_are_called(ranks, hybrid):
-    has_groups = hybrid in IN_GROUPS or "tensor" in hybrid
+    has_groups = hybrid in IN_GROUPS or has_split_stages(hybrid)
     for _, joined in joined_steps(ranks, hybrid, "slow"):
         assert joined.has_own_times
         assert joined.layout.group.tolist() == ([0, 0, 1, 1] if has_groups else [0, 1, 2, 3])

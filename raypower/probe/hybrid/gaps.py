@@ -61,7 +61,7 @@ class Gaps:
     def begin_step(self) -> None:
         self.stretches = Stretches(self._clock, _FIRST_SLOT, _MOST_GAPS)
         self._is_sampling = False
-        self._pauses = 0
+        self.pauses = 0
         self._is_launching = False
         self._waits = 0
         self._uneven_calls = 0
@@ -91,11 +91,11 @@ class Gaps:
 
     def pause(self) -> None:
         """Until `resume`, any collective is for data parallelism."""
-        self._pauses += 1
+        self.pauses += 1
         self._end()
 
     def resume(self) -> None:
-        self._pauses = max(0, self._pauses - 1)
+        self.pauses = max(0, self.pauses - 1)
         self._begin()
 
     def end_learning(self) -> None:
@@ -144,15 +144,15 @@ class Gaps:
     def _on_method(self, name: str, group: dist.ProcessGroup, *args: Any, **_: Any) -> bool:
         if not self._launch(name, args):
             return False
-        if self._is_learning:
-            self._see(name, group)
+        if self._is_learning and self._is_in_group():
+            self._groups.see(group)
         return True
 
     def _on_operator(self, operator: functional.Operator, *args: Any, **kwargs: Any) -> bool:
         if not self._launch(operator.name, args):
             return False
-        if self._is_learning:
-            self._see(operator.name, operator.group(args, kwargs))
+        if self._is_learning and self._is_in_group():
+            self._groups.see(operator.group(args, kwargs))
         if operator.blocks:
             self._pacer.begin_wait()
         return True
@@ -161,6 +161,10 @@ class Gaps:
         # A tensor subclass or a dispatch mode launches the same collective once more.
         if self._is_launching or not self._is_the_loops():
             return False
+        if self._is_learning:
+            self.has_seen_transfer |= collectives.is_transfer(name)
+        if not (self._is_in_group() or self._pacer.is_pacing):
+            return False
         self._is_launching = True
         self._pacer.catch_up()
         self._end()
@@ -168,10 +172,9 @@ class Gaps:
             self._route(_token_width(arguments))
         return True
 
-    def _see(self, name: str, group: dist.ProcessGroup) -> None:
-        self.has_seen_transfer |= collectives.is_transfer(name)
-        if self._is_in_layers and not self._pauses:
-            self._groups.see(group)
+    def _is_in_group(self) -> bool:
+        """Whether a collective that is launched now is a layer's."""
+        return self._is_in_layers and not self.pauses
 
     def _route(self, width: int) -> None:
         """Experts' work varies with the routing, so there is no gap until the tokens are back.
@@ -218,7 +221,7 @@ class Gaps:
         self._begin()
 
     def _begin(self) -> None:
-        is_waiting = self._pauses or self._waits or self._is_launching
+        is_waiting = self.pauses or self._waits or self._is_launching
         is_uneven = self._routed_width or self._uneven_calls
         if self._is_sampling and not (is_waiting or is_uneven) and self._clock.is_on_stream():
             self.stretches.begin()

@@ -6,8 +6,6 @@ from raypower.probe.adapters.pipeline import Chunk, Pass
 from raypower.probe.clocks import Clock
 from raypower.probe.hybrid.stretches import Slots, Stretches
 
-# Later microbatches are as good, but the wrappers would have to stay on until they come.
-_LATEST_FIRST = 2
 # A step times as many microbatches as fit in these stretches, and always one.
 _USUAL_STRETCHES = 6
 # A microbatch has one for each chunk, and one more for each time that FSDP gathers a layer.
@@ -19,11 +17,12 @@ _NO_CHUNKS = dict.fromkeys(Pass, 0)
 def choose(microbatches: int, stretches_each: int | None) -> range:
     """The last holds the gradients' reduction, and the first may gather parameters.
 
+    Later ones are as good, but the wrappers would have to stay on until they come.
     With two there is no choice, and with one nothing can be timed.
     """
     count = 1 if stretches_each is None else _USUAL_STRETCHES // stretches_each
     count = max(1, min(count, microbatches - 2))
-    first = min((microbatches - count) // 2, _LATEST_FIRST)
+    first = 1 if microbatches > 2 else 0
     return range(first, min(first + count, microbatches - 1))
 
 

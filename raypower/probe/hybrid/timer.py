@@ -42,7 +42,7 @@ class Timer:
         self._gaps = Gaps(self._clock, self._pacer, self._groups)
         self._all_wrappers: list[Wrappers] = []
         self._pause_wrappers = self._new_wrappers(may_be_traced=True)
-        data_parallel.wrap_waits(self._pause_wrappers, self.pause, self.resume)
+        data_parallel.wrap_waits(self._pause_wrappers, self._pause_unless_paused, self.resume)
         self._leaders: tuple[int, ...] | None = None
         self._has_end = False
         self._had_work = False
@@ -86,6 +86,9 @@ class Timer:
         self._gaps.close()
         for wrappers in self._all_wrappers:
             wrappers.close()
+
+    def _pause_unless_paused(self, *_: object, **__: object) -> bool:
+        return not self._gaps.pauses and self.pause()
 
     def _work(self, leaders: tuple[int, ...], passes: int) -> WorkReader | None:
         raise NotImplementedError

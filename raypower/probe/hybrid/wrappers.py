@@ -49,7 +49,7 @@ class Wrappers:
             wrapper.take_off()
 
     def drop_unused(self) -> None:
-        """Forget those whose functions have not been called."""
+        """Forget those of which no call has been followed to its end."""
         for wrapper in self._wrappers:
             if not wrapper.is_used:
                 wrapper.take_off()
@@ -88,7 +88,6 @@ class _Wrapper:
         may_be_traced = wrappers.may_be_traced
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            self.is_used = True
             is_followed = False
             try:
                 if not (wrappers.is_closed or (may_be_traced and torch.compiler.is_compiling())):
@@ -97,6 +96,7 @@ class _Wrapper:
                 wrappers.fail(error)
             if not is_followed:
                 return self._function(*args, **kwargs)
+            self.is_used = True
             result = None
             try:
                 result = self._function(*args, **kwargs)
