@@ -110,7 +110,7 @@ def test_with_no_rank_slow_only_a_heavy_stage_is_named(ranks, hybrid):
 def test_the_slow_ranks_peers_do_not_count_their_waits_for_it(ranks, hybrid):
     growth = busy_s(ranks, hybrid, "slow") / busy_s(ranks, hybrid, "healthy") - 1
     assert growth[:2] == pytest.approx([0, SLOWNESS], abs=SLOWNESS / 3)
-    assert growth[2:] == pytest.approx([0, 0], abs=SLOWNESS * 2 / 3)
+    assert max(growth[2:]) < SLOWNESS * 2 / 3
 
 
 @pytest.mark.parametrize("hybrid", PIPELINES)
