@@ -79,3 +79,12 @@ def test_a_record_of_format_2_opens_whole():
     assert summary["control"] == "uniform"
     assert summary["changes"]["power"]["change"] < 0
     assert "uniform" in page.render(record)
+
+
+def test_a_hybrid_jobs_record_opens_whole():
+    """It is of format 2, with the fields that have been added to that format."""
+    record = read_record(HERE / "record-2-hybrid.jsonl")
+    assert (record.unread, record.end.outcome) == (0, "finished")
+    assert [gpu.stage for gpu in record.gpus] == [0] * 4 + [1] * 4
+    assert summarise(record)["diagnosis"]["heavy_stage"] == 1
+    assert "Stages and groups" in page.render(record)

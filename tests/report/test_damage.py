@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from matplotlib.figure import Figure
 
 from raypower.cli import main
-from raypower.report import page, plots
+from raypower.report import page, plots, stage_plot
 from raypower.report.record import read_record
 
 SAMPLE = Path(__file__).parents[1] / "promises/record-1.jsonl"
@@ -43,6 +44,21 @@ def test_a_damaged_key_costs_at_most_its_lines(tmp_path, monkeypatch, kind):
         assert ("damaged, and left out" in page.render(record)) == bool(record.unread)
         unread.add(bool(record.unread))
     assert unread == {True, False}
+
+
+@pytest.mark.parametrize(
+    ("kind", "key"), [("gpus", "gpus"), ("sample", "busy_s"), ("findings", "diagnosis")]
+)
+def test_a_hybrid_jobs_damaged_key_costs_at_most_its_lines(tmp_path, monkeypatch, kind, key):
+    monkeypatch.setattr(plots, "png", lambda height, draw: b"")
+    monkeypatch.setattr(stage_plot, "png", lambda height, draw: draw(Figure()))
+    text = SAMPLE.with_name("record-2-hybrid.jsonl").read_text()
+    lines = [json.loads(line) for line in text.splitlines()]
+    whole = [line for line in lines if line["kind"] == kind and line.get(key)][-1]
+    for wrong in damaged({key: whole[key]}):
+        changed = [whole | wrong if line["kind"] == kind else line for line in lines]
+        record = read_record(saved(changed, tmp_path))
+        assert ("damaged, and left out" in page.render(record)) == bool(record.unread)
 
 
 @pytest.mark.parametrize("zeroed", [{True}, {False}, {True, False}])
