@@ -64,3 +64,10 @@ def test_the_example_of_a_controller_without_ray_runs():
     exec(re.search(r"```python\n(.*?)```", text("how-it-works.md"), re.S)[1], names)
     first_w, second_w = names["controller"].caps_w
     assert first_w < second_w and first_w + second_w <= 1100
+
+
+def test_the_example_of_a_hybrid_jobs_controller_runs():
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", text("hybrid.md"), re.S)[1], names)
+    caps_w = names["controller"].caps_w
+    assert caps_w[:2].max() < 500 < caps_w[2:].min()

@@ -68,7 +68,8 @@ def save_power(model: JobModel, planner: Planner, bound: float) -> Move | None:
         return Move(np.maximum(planned_w, planner.caps_w), f"backing off, as {standing}")
     planned_w = _within_risk(model, planner, planned_w, allowed=max(room, 0.0))
     if planner.energy_saved(planned_w) > _WORTH_ENERGY:
-        return Move(planned_w, f"saving power, as {standing}")
+        aim = "saving power, as" if room else "saving power at the same speed, while"
+        return Move(planned_w, f"{aim} {standing}")
     return None
 
 
