@@ -63,7 +63,9 @@ class Comparison:
         self._stage_s = self._usual_by_stage(busy.busy_s)
         self._stage_mhz = -self._usual_by_stage(-self.clock_mhz)
         # Each comparison is between two noisy times.
-        self._noise = largest_z_by_chance(len(clock_mhz)) * math.sqrt(2) * busy.error
+        errors = largest_z_by_chance(len(clock_mhz)) * math.sqrt(2)
+        self._noise = errors * busy.error
+        self._noise_in_group = errors * busy.error_in_group
         # The shares by which its peers are quicker, and by which their clock is higher.
         self.lateness: Floats = busy.busy_s / self._stage_s[self._stage] - 1
         self.deficit: Floats = self._stage_mhz[self._stage] / self.clock_mhz - 1
@@ -77,7 +79,12 @@ class Comparison:
 
     def slowness(self) -> Floats:
         """The share by which each GPU is slow, and 0 for those that cannot be named."""
-        is_late = self.lateness > max(self._noise, _NOTABLE_LATENESS)
+        layout = self._busy.layout
+        over_group = self._busy.busy_s / layout.group_means(self._busy.busy_s)[layout.group] - 1
+        is_real = (self.lateness > self._noise) | (
+            over_group > max(self._noise_in_group, _NOTABLE_LATENESS)
+        )
+        is_late = is_real & (self.lateness > _NOTABLE_LATENESS)
         slowness = np.where(is_late, self.lateness, 0.0) + SPEED_PER_CLOCK * self.stage_deficit
         # A GPU may have been given a lower cap so that it would use up its slack.
         is_meant = self._is_capped() & self.has_time_to_spare()

@@ -27,6 +27,7 @@ class BusySummary:
     """What a hybrid job has in place of marks. Arrays are `[gpu]`.
 
     `error` is the standard error of a GPU's `busy_s`, as a share of it.
+    `error_in_group` leaves out what a whole group shares, such as its stage's waits.
     `is_pooled` marks the members of groups that are timed only as a whole.
     `lowest_cap_w` is over the window, as an earlier cap still shows in the medians.
     """
@@ -35,6 +36,7 @@ class BusySummary:
     microbatches: int
     busy_s: Floats
     error: float
+    error_in_group: float
     is_pooled: Flags
     lowest_cap_w: Floats
 
@@ -157,6 +159,10 @@ class StepWindow:
         # A longer batch lengthens every GPU's step, and says nothing of how they differ.
         shares = history_s / history_s.mean(axis=1, keepdims=True)
         shares /= np.median(shares, axis=0)
+        in_group = shares / np.array([layout.group_means(row) for row in shares])[:, layout.group]
+        in_group = in_group[:, np.bincount(layout.group)[layout.group] > 1]
+        # A GPU is a part of its group's mean, which hides some of its noise: half, in a pair.
+        error_in_group = math.sqrt(2) * _error(in_group, np.ones(1)) if in_group.size else 0.0
         # Times that were measured apart are never exactly equal.
         is_level = layout.group_maxima(busy_s) == -layout.group_maxima(-busy_s)
         return BusySummary(
@@ -164,6 +170,7 @@ class StepWindow:
             microbatches=latest.microbatches or 1,
             busy_s=busy_s,
             error=_error(shares, np.ones(len(busy_s))),
+            error_in_group=error_in_group,
             is_pooled=(is_level & (np.bincount(layout.group) > 1))[layout.group],
             lowest_cap_w=np.fmin.reduce(caps_w, axis=0),
         )

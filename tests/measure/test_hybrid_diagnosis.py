@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -191,3 +193,16 @@ def test_a_new_layout_starts_a_new_window():
 def test_a_step_with_an_impossible_busy_time_is_passed_over():
     damaged = steps([1, 1.2], more_work={0: np.nan}, count=20)
     assert named(diagnosed(steps([1, 1.2]), damaged)) == ([], 1)
+
+
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize(("slow", "expected"), [({}, []), ({1: 0.1}, [1])])
+def test_noise_that_a_whole_group_shares_does_not_hide_its_slow_gpu(slow, expected, seed):
+    rng = np.random.default_rng(seed)
+
+    def shaken(step):
+        busy_s = step.busy_s * np.repeat(np.exp(0.2 * rng.standard_normal(2)), 2)
+        return MeasuredStep(replace(step.sample, busy_s=busy_s), step.layout)
+
+    found = diagnosed(map(shaken, steps([1, 1], replicas=1, slow=slow, seed=seed)))
+    assert named(found)[0] == expected

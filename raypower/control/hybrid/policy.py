@@ -60,6 +60,7 @@ class Hybrid:
         # None if the warm-up is to be counted from the next step.
         self._warm_step: int | None = config.warmup_steps
         self._planner: Planner | None = None
+        self._wish: tuple[Bounds, Floats] | None = None
         self._trial: Trial | None = None
         self._asked_w: Floats = np.zeros(len(gpus))
         self._gain = 1.0
@@ -102,7 +103,10 @@ class Hybrid:
         self._model.resume()
 
     def wish_w(self, bounds: Bounds) -> Floats | None:
-        return replace(self._planner, bounds=bounds).fastest_w() if self._planner else None
+        # The coordinator asks at every tick, and the search is long.
+        if self._planner and (self._wish is None or self._wish[0] is not bounds):
+            self._wish = bounds, replace(self._planner, bounds=bounds).fastest_w()
+        return self._wish[1] if self._wish else None
 
     def _learn(self, reading: Reading, situation: Situation) -> StepKind | None:
         """None for a step that ran under two sets of caps."""
@@ -151,6 +155,7 @@ class Hybrid:
         model = self._model
         stride = _STRIDE * self._gain * self._timer.gain
         self._planner = model.planner(situation.bounds, stride)
+        self._wish = None
         if self._saves_power:
             planned = rule.save_power(model, self._planner, self._config.max_slowdown)
         else:
