@@ -168,6 +168,18 @@ def _other_parallelism(found: list[Any]) -> Blindness | None:
     stage_kinds = TorchPipeline.kinds()
     if any(isinstance(thing, stage_kinds) for thing in found):
         return Blindness.PIPELINE
+    if any(map(_PIPELINE_NAME.search, _names(found))):
+        return Blindness.PIPELINE
+    return Blindness.GROUPS if names_groups(found) else None
+
+
+def names_groups(found: list[Any]) -> bool:
+    """Whether a mesh or a group is named for tensor, context or expert parallelism."""
+    return any(map(_GROUP_NAME.search, _names(found)))
+
+
+def _names(found: list[Any]) -> list[str]:
+    """Of the dimensions and groups that have several ranks."""
     names = [
         name.lower()
         for mesh in found
@@ -177,7 +189,4 @@ def _other_parallelism(found: list[Any]) -> Blindness | None:
     ]
     groups = dist.distributed_c10d._world.pg_map
     names += [group.group_desc.lower() for group in groups if group.size() > 1]
-    names = [name for name in names if not _JOINED_NAME.search(name)]
-    if any(map(_PIPELINE_NAME.search, names)):
-        return Blindness.PIPELINE
-    return Blindness.GROUPS if any(map(_GROUP_NAME.search, names)) else None
+    return [name for name in names if not _JOINED_NAME.search(name)]

@@ -59,6 +59,7 @@ class Subject:
         self._others: list[weakref.ref[nn.Module]] = []
         self._adapter: Adapter | None = None
         self._trial_steps_left = 0
+        self._last_was_in_groups = False
         self.timer: Timer | None = None
         self.blindness = Blindness.NO_MODEL
         # Whether its framework says when a step ends.
@@ -78,7 +79,7 @@ class Subject:
         self.release()
         self._adapter = survey.adapter if survey else None
         if pipeline:
-            self._time_chunks(pipeline)
+            self._time_chunks(pipeline, discovery.names_groups(found))
         elif survey:
             self._follow(survey, is_chosen=chosen is not None)
         return True
@@ -88,8 +89,11 @@ class Subject:
         self._watcher.end_step()
         if self.timer:
             self.timer.begin_step()
-        elif self._adapter and self._trial_steps_left and self._marker.trains_in_groups:
-            self._time_passes(self._adapter)
+        elif self._adapter and self._trial_steps_left:
+            # One step's collective may be a logged metric, or something that is set up late.
+            if self._marker.trains_in_groups and self._last_was_in_groups:
+                self._time_passes(self._adapter)
+            self._last_was_in_groups = self._marker.trains_in_groups
         if self._trial_steps_left == 1:
             self._watcher.drop_uncalled()
             hooks.undo_all(self._scout_undo)
@@ -146,12 +150,12 @@ class Subject:
         if world_size() > 1:
             self._scout_undo = [scout.watch_collectives(guard(marker.on_functional_collective))]
 
-    def _time_chunks(self, pipeline: Pipeline) -> None:
+    def _time_chunks(self, pipeline: Pipeline, has_groups: bool) -> None:
         self.blindness = pipeline.blindness
         parameters = (p for module in pipeline.modules for p in module.parameters())
         device = next((parameter.device for parameter in parameters), torch.device("cpu"))
         self._calls.on_device(device)
-        timer = ChunkTimer(self._context(), pipeline)
+        timer = ChunkTimer(self._context(), pipeline, has_groups)
         self._hand_over(timer)
         timer.tap(pipeline)
 

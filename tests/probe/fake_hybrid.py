@@ -16,6 +16,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from raypower.probe.clocks import EventClock
 from raypower.probe.probe import Probe
 from tests.probe.fake_cuda import FakeCuda
+from tests.probe.old_torch import OWN_WEIGHTS
 
 CPU = torch.device("cpu")
 FORWARD_S = 0.002
@@ -35,8 +36,9 @@ def one_of_four():
     dist.init_process_group("fake", store=FakeStore(), rank=RANK, world_size=4)
     gpu.cuda = FakeCuda()
     with pytest.MonkeyPatch.context() as patch:
-        # A real group's work has no `wait` of its own.
-        patch.delattr(torch._C._distributed_c10d.FakeWork, "wait", raising=False)
+        # A real group's work has no `wait` of its own. torch 2.6 has no class for a fake one's.
+        fake_work = getattr(torch._C._distributed_c10d, "FakeWork", None)
+        patch.delattr(fake_work, "wait", raising=False)
         for owner, name, span_s in (
             (torch.ops._c10d_functional.wait_tensor, "_op", GROUP_WAIT_S),
             (dist.Work, "wait", OTHER_WAIT_S),
@@ -85,7 +87,7 @@ def network(layers, is_split=True, is_sharded=False):
     model = nn.Sequential(*(Layer() for _ in range(layers)))
     for layer in model if is_split else ():
         plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
-        parallelize_module(layer, mesh["inner"], plan, src_data_rank=None)
+        parallelize_module(layer, mesh["inner"], plan, **OWN_WEIGHTS)
     for module in (*model, model) if is_sharded else ():
         fully_shard(module, mesh=mesh["outer" if is_split else "inner"])
     return model

@@ -7,6 +7,7 @@ from torch import nn
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+from tests.probe.old_torch import OWN_WEIGHTS
 from tests.probe.own_time import work
 
 WIDTH = 4
@@ -74,4 +75,4 @@ def split(block, mesh, by_sequence=False):
         "up": ColwiseParallel(input_layouts=layout),
         "down": RowwiseParallel(output_layouts=layout),
     }
-    return parallelize_module(block, mesh, plan, src_data_rank=None)
+    return parallelize_module(block, mesh, plan, **OWN_WEIGHTS)

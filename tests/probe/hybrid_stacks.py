@@ -6,6 +6,7 @@ and 2 and 3 the other. A pipeline's second stage has a third more work than its 
 
 import functools
 import gc
+import itertools
 import pickle
 import sys
 from pathlib import Path
@@ -33,7 +34,7 @@ SLOWNESS = 0.1
 HEAVY = 4 / 3
 MICROBATCHES = 4
 # The probe learns the job in the first steps. A rank is slow in the last.
-FIRST_STEPS = 3
+FIRST_STEPS = 4
 PHASE_STEPS = 12
 STEPS = FIRST_STEPS + 2 * PHASE_STEPS
 EVALUATED_AFTER = 8
@@ -64,8 +65,13 @@ def train(modules, run, evaluate=None):
     return [(one.to_local() if isinstance(one, DTensor) else one).tolist() for one in weights]
 
 
-def train_whole(model, evaluated=False):
+def train_whole(model, evaluated=False, recompiled=False):
+    numbers = itertools.count(1)
+
     def run(batch):
+        # The second time, the compiler works while the probe's wrappers are on.
+        if recompiled and next(numbers) == FIRST_STEPS:
+            torch._dynamo.reset()
         model(batch).square().mean().backward()
 
     return train([model], run, model if evaluated else None)
@@ -92,7 +98,7 @@ def compiled(module, backend):
 def tensor_and_fsdp(by_sequence=False, backend=None):
     mesh = two_by_two()
     blocks = [compiled(split(Block(), mesh["inner"], by_sequence), backend) for _ in range(3)]
-    return train_whole(sharded(blocks, mesh["outer"]), evaluated=not backend)
+    return train_whole(sharded(blocks, mesh["outer"]), evaluated=not backend, recompiled=backend)
 
 
 def tensor_and_ddp():

@@ -1,7 +1,10 @@
-"""Lets FSDP2 run on a CPU under torch 2.6, which supports it only on a GPU."""
+"""Lets the tests run under torch 2.6, which supports FSDP2 only on a GPU."""
 
 import torch
 import torch.distributed.fsdp
+
+# So that `parallelize_module` splits each rank's own weights, as it always does in torch 2.6.
+OWN_WEIGHTS = {"src_data_rank": None} if torch.__version__ >= "2.7" else {}
 
 
 def allow_fsdp2_on_cpu():

@@ -1,5 +1,8 @@
 """What a hybrid job gets when the probe cannot see all of it, and what the probe leaves behind."""
 
+import functools
+import gc
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,6 +15,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.pipelining.schedules import _PipelineSchedule
 from torch.distributed.pipelining.stage import _PipelineStageBase
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from raypower.probe.adapters import torch_pipeline
 from raypower.probe.hybrid import functional, gaps
@@ -259,3 +263,68 @@ def test_a_layer_that_is_compiled_anew_under_the_wrappers_gets_the_same_graphs(h
     with Probe(steps.append, pytest.fail, CPU):
         assert graphs(9) == plain
     assert (steps[-1].number, steps[-1].blindness) == (9, Blindness.GROUPS)
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_a_wrapped_operator_is_still_found_in_the_compilers_tables(job):
+    model = network(2)
+    found = wrappable()
+    table = {*functional.waits(), *(one.owner for one in functional.collectives())}
+    lost = []
+
+    def look_up(*_):
+        if functional.CALL in replaced(found):
+            lost.append([operator for operator in table if operator not in table])
+
+    model[0].register_forward_hook(look_up)
+    train(model, JOBS[job](model))
+    assert len(lost) > 5
+    assert not any(lost)
+
+
+def test_selective_checkpointing_recomputes_no_collective_that_it_has_saved():
+    saved = [torch.ops.aten.mm.default, torch.ops._c10d_functional.all_reduce.default]
+    contexts = functools.partial(create_selective_checkpoint_contexts, saved)
+    model = network(2)
+    for layer in model:
+        layer.forward = functools.partial(
+            checkpoint, layer.forward, use_reentrant=False, context_fn=contexts
+        )
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+
+    def reductions():
+        with torch.profiler.profile() as profile:
+            for _ in range(5):
+                whole(model)()
+                optimizer.step()
+        return sum(event.name == "c10d::allreduce_" for event in profile.events())
+
+    plain = reductions()
+    steps = []
+    with Probe(steps.append, pytest.fail, CPU):
+        assert reductions() == plain > 0
+    assert steps[-1].blindness is Blindness.GROUPS
+
+
+@pytest.mark.parametrize("step", [2, 3, 4])
+def test_one_early_collective_does_not_cost_a_data_parallel_job_its_marks(step):
+    model = network(2, is_split=False)
+    fully_shard(model, mesh=init_device_mesh("cpu", (4,)))
+    done = []
+
+    def log_metric(_module, _inputs, output):
+        if len(done) + 1 == step:
+            collectives.all_reduce(output.detach().mean(), "sum", dist.group.WORLD).wait()
+
+    model[0].register_forward_hook(log_metric)
+    last = train(model, whole(model), steps=12, between=done.append)[-1]
+    assert (last.blindness, bool(last.marks_s)) == (None, True)
+
+
+def test_a_stage_whose_named_group_is_never_seen_to_be_waited_for_gives_no_work():
+    model = network(2, is_split=False)
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "cp"))
+    assert not any(works(train(model, last_stage(model, 4))))
+    # Later tests must not find it on the heap.
+    del mesh
+    gc.collect()

@@ -4,7 +4,6 @@ import os
 import pickle
 import sys
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +18,7 @@ from raypower.protocol.blindness import Blindness
 from tests.builders import eventually
 from tests.probe.hybrid_stacks import (
     EVALUATED_AFTER,
+    FIRST_STEPS,
     HEAVY,
     IN_GROUPS,
     JOBS,
@@ -47,6 +47,8 @@ def ranks(request, tmp_path_factory):
     jobs = [job for job in JOBS if job in wanted]
     folder = tmp_path_factory.mktemp("hybrid")
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    # Each compilation must really trace and lower the layers. Only built kernels are reused.
+    env |= {"TORCHINDUCTOR_FX_GRAPH_CACHE": "0", "TORCHINDUCTOR_AUTOGRAD_CACHE": "0"}
 
     def rank(number):
         command = (sys.executable, "-m", "tests.probe.hybrid_stacks", number, folder, *jobs)
@@ -63,17 +65,9 @@ def ranks(request, tmp_path_factory):
 
 def joined_steps(ranks, job, phase):
     steps = [[one for one in seen[job].steps if phase_of(one.number) == phase] for seen in ranks]
-    if has_split_stages(job):
-        steps = list(map(with_least_group_time, steps))
     for parts in zip(*steps, strict=True):
         assert len({part.number for part in parts}) == 1
         yield parts[0], join([part.work for part in parts])
-
-
-def with_least_group_time(steps):
-    """A split stage's time has its waits for a peer, who may have had to queue for a core."""
-    least_s = min(step.work.group_s for step in steps)
-    return [step._replace(work=replace(step.work, group_s=least_s)) for step in steps]
 
 
 def diagnosis(ranks, job, phase):
@@ -134,8 +128,8 @@ def test_the_layout_is_found_whatever_the_meshes_are_called(ranks, hybrid):
 def test_every_step_has_work_and_a_reason_for_an_older_coordinator(ranks, hybrid):
     reason = Blindness.PIPELINE if hybrid in PIPELINES else Blindness.GROUPS
     for seen in ranks:
-        steps = seen[hybrid].steps
-        assert steps[0].number <= 4
+        steps = [step for step in seen[hybrid].steps if phase_of(step.number)]
+        assert steps[0].number <= FIRST_STEPS + 1
         assert steps[-1].number == STEPS
         assert {(step.marks_s, step.blindness, bool(step.work)) for step in steps} == {
             ((), reason, True)
@@ -151,7 +145,7 @@ def test_all_ranks_agree_on_the_steps_time(ranks, hybrid):
 @pytest.mark.parametrize("hybrid", ["tensor and fsdp", "1f1b and fsdp"])
 def test_the_step_that_holds_an_evaluation_is_left_out(ranks, hybrid):
     for seen in ranks:
-        missing = set(range(4, STEPS + 1)) - {step.number for step in seen[hybrid].steps}
+        missing = set(range(5, STEPS + 1)) - {step.number for step in seen[hybrid].steps}
         assert missing == {EVALUATED_AFTER + 1}
 
 

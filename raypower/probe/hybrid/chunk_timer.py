@@ -26,10 +26,12 @@ class ChunkTimer(Timer):
     has its wrappers on only until its samples are taken.
     """
 
-    def __init__(self, context: Context, pipeline: Pipeline) -> None:
+    def __init__(self, context: Context, pipeline: Pipeline, has_groups: bool) -> None:
+        """With `has_groups`, the names of the job's meshes say that its layers wait for peers."""
         expected = {*pipeline.groups, *splitting(pipeline.modules)}
         super().__init__(context, pipeline.blindness, Groups(expected, pipeline.hides_collectives))
         self._stage = pipeline.stage
+        self._has_groups = has_groups
         self._schedule_wrappers = self._new_wrappers(may_be_traced=True)
         self._chunk_wrappers = {kind: self._new_wrappers(may_be_traced=False) for kind in Pass}
         self._has_plans = False
@@ -208,7 +210,8 @@ class ChunkTimer(Timer):
     def _work(self, leaders: tuple[int, ...], passes: int) -> WorkReader | None:
         # The step's samples have just become the precedent, if they are sound.
         samples = self._precedent
-        if samples is None:
+        # The waits for a group that was never seen would pass for the rank's own time.
+        if samples is None or (self._has_groups and not leaders):
             return None
         return ChunkStamps(
             stage=self._stage,

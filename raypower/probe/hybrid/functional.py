@@ -1,8 +1,8 @@
 """Finds the operators through which DTensor and compiled code reach their process groups.
 
 Eager code and the code that Inductor writes both call them from Python, as `torch.ops.x.y(...)` or
-`torch.ops.x.y.default(...)`. Those objects pass each call to an attribute, which can be replaced
-at no cost, and which the compiler neither traces nor guards.
+`torch.ops.x.y.default(...)`. Those objects pass each call to an attribute, which is quick to
+replace, and which the compiler neither traces nor guards. A replacement must keep its hash.
 """
 
 from collections.abc import Iterator, Mapping, Sequence

@@ -10,6 +10,8 @@ Before = Callable[..., bool]
 # It gets the function's result, or None if that raised.
 After = Callable[[Any], None]
 
+_OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+
 
 class Wrappers:
     """A set that goes on and off together. The first error of a callback closes it.
@@ -66,6 +68,27 @@ class Wrappers:
             self._on_error(error)
 
 
+class _StandIn:
+    """Takes the place of an operator's function, and has that function's hash.
+
+    An operator's own hash is its function's. Inductor and selective checkpointing keep operators
+    in tables, and would miscompile or crash if they did not find them there.
+    """
+
+    def __init__(self, call: Callable[..., Any], function: Any) -> None:
+        self._call = call
+        self._function = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+    def __hash__(self) -> int:
+        return hash(self._function)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._function, name)
+
+
 class _Wrapper:
     def __init__(
         self,
@@ -109,18 +132,21 @@ class _Wrapper:
 
         # Otherwise torch.compile would take this for the user's code, and compile it.
         self._call = torch.compiler.disable(call) if may_be_traced else call
+        self._installed = self._call
 
     def put_on(self) -> None:
         if self._is_on:
             return
         self._found = self._table.get(self._name)
         self._function = self._look_up()
-        self._set(self._call)
+        if isinstance(self._owner, _OPERATORS):
+            self._installed = _StandIn(self._call, self._function)
+        self._set(self._installed)
         self._is_on = True
 
     def take_off(self) -> None:
         # Whoever has wrapped it since must keep their wrapper, so this one stays under theirs.
-        if self._table.get(self._name) is not self._call:
+        if self._table.get(self._name) is not self._installed:
             return
         self._is_on = False
         if self._found is None:
