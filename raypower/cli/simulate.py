@@ -157,8 +157,8 @@ def _loads(text: str) -> tuple[float, ...]:
         loads = tuple(map(float, text.split(",")))
     except ValueError:
         raise refusal("should be numbers with commas between them, as in 1,1,1,1.2") from None
-    if len(loads) > _MOST_STAGES:
-        raise refusal(f"has more than {_MOST_STAGES} stages")
+    if not 2 <= len(loads) <= _MOST_STAGES:
+        raise refusal(f"should have one load for each of 2 to {_MOST_STAGES} stages")
     if not all(0 < load < math.inf for load in loads):
         raise refusal("should have only finite loads above 0")
     if max(loads) > _MOST_IMBALANCE * min(loads):

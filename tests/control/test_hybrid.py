@@ -148,6 +148,69 @@ def test_when_another_stage_becomes_the_heavy_one_its_watts_come_back():
     assert slowdowns[160:].max() < 0.02
 
 
+@pytest.mark.parametrize(("first_w", "then_w"), [(560, 400), (300, 520)])
+def test_a_long_steady_job_soon_has_the_best_caps_for_a_new_budget(first_w, then_w):
+    toy = Toy([1, 1.3], 64)
+    config = Config(mode="gpu-realloc", budget_w=4 * first_w, warmup_steps=20)
+    controller = Controller(config, toy.gpus)
+    steps_s = []
+
+    def rebudgeted(fields):
+        if fields["step"] == 500:
+            controller.set_bounds(budget_w=4 * then_w)
+        steps_s.append(fields["step_s"])
+        return fields
+
+    _, _, reasons = drive(toy, config, 570, rebudgeted, controller)
+    equal_s = toy.step_s(toy.busy_s(np.full(4, then_w)), None)
+    assert max(steps_s[507:]) < 1.01 * equal_s
+    assert np.mean(steps_s[-10:]) < 0.96 * equal_s
+    assert not any("taking back" in reason for reason in reasons)
+
+
+def test_what_a_budget_cut_or_more_microbatches_do_is_not_blamed_on_a_move():
+    toy = Toy([1, 1.3], 16)
+    controller = Controller(RED, toy.gpus)
+
+    def changing(fields):
+        if fields["step"] == 120:
+            controller.set_bounds(budget_w=1400)
+        if fields["step"] in (30, 55):
+            toy.microbatches += 1
+            toy.work_s *= toy.microbatches / (toy.microbatches - 1)
+        return fields
+
+    caps_w, _, reasons = drive(toy, RED, 220, changing, controller)
+    assert not any("taking back" in reason for reason in reasons)
+    assert caps_w[0] < 330
+
+
+def test_caps_that_are_rounded_down_are_not_asked_for_again_and_again():
+    class Rounding(Toy):
+        def sample(self, step, caps_w):
+            return super().sample(step, np.floor(caps_w))
+
+    toy = Rounding([1, 1.1, 1.2], 32, elasticity=0.9)
+    _, _, reasons = drive(toy, Config(mode="gpu-realloc", budget_w=1700), steps=700)
+    assert len(reasons) < 10
+
+
+def test_a_small_bubble_is_learned_even_when_other_time_hides_it():
+    class NearlyNoBubble(Toy):
+        def step_s(self, busy_s, _caps_w):
+            stage_s = busy_s.reshape(-1, 2).max(axis=1)
+            return stage_s.max() + 0.1 * (stage_s.sum() - stage_s.max()) / 4 + 0.3
+
+    caps_w, slowdowns, _ = drive(NearlyNoBubble([1, 1.3], 4), RED, steps=200)
+    assert caps_w[0] < 450
+    assert slowdowns[-50:].mean() < 0.007
+
+
+def test_the_first_move_allows_for_a_far_steeper_curve_than_it_expects():
+    _, slowdowns, _ = drive(Toy([1, 1.045], 128, elasticity=1.1), RED, steps=60)
+    assert 0 < slowdowns.max() < 0.02
+
+
 def test_checkpoints_and_impossible_values_do_not_upset_it():
     def spoiled(fields):
         if fields["step"] % 17 == 0:

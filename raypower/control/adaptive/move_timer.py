@@ -53,6 +53,7 @@ class MoveTimer:
         self._straddled_steps = self._straddled_steps + 1 if changed else 0
         if 0 < self._straddled_steps <= _PATIENCE_STEPS:
             self.landed_steps = 0
+            self.plan_soon()
             return True
         return False
 

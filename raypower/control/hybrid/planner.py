@@ -17,6 +17,8 @@ _FIRST_SOFTNESS = 0.02
 _COOLING_ROUNDS = 24
 _LAST_ROUNDS = 8
 _MOMENTUM = 0.6
+# On a flatter curve than this a round strides no further, or the search would not settle.
+_LEAST_SLOPE = 0.4
 # A GPU's worth is the ln of what a higher cap gains over what it costs. A round goes by so much.
 _MOST_WORTH = 2.0
 _WORTH_RANGE = 30.0
@@ -117,7 +119,7 @@ class Planner:
         cost = self._watts_cost(log_cap) if room is None else self._energy_cost(log_cap, slope)
         worth = np.maximum(np.log(gain / cost + 1e-300), -_WORTH_RANGE + _MOST_WORTH)
         # A change of one softness in busy time changes a GPU's weight e-fold.
-        reach = min(softness) / slope
+        reach = min(softness) / np.maximum(slope, _LEAST_SLOPE)
         lowest, highest = self._range
 
         def log_cap_at(level: Floats | float) -> Floats:

@@ -36,7 +36,7 @@ _MOST_STEPS = 20
 # A move may add this much to ln(step time) beyond its room. In `gpu-red` the rule mends so little.
 _OVERSHOOT_SAVING = 0.005
 _OVERSHOOT_HASTENING = 0.0003
-# Caps that differ from those asked for by this share of their sum were moved by a budget.
+# Caps that differ from the last step's by this share of their sum were moved by a budget.
 _OTHER_CAPS = 0.002
 
 
@@ -62,7 +62,12 @@ class Hybrid:
         self._planner: Planner | None = None
         self._wish: tuple[Bounds, Floats] | None = None
         self._trial: Trial | None = None
-        self._asked_w: Floats = np.zeros(len(gpus))
+        # As of the last step: the tuned caps, the baseline and the microbatches.
+        self._asked_w: Floats | None = None
+        self._baseline_w: Floats = np.zeros(len(gpus))
+        self._microbatches: int | None = None
+        # Whether the job or its budget has changed since the caps were compared with the baseline.
+        self._has_news = False
         self._gain = 1.0
         self._rest_steps = 0.0
 
@@ -71,6 +76,7 @@ class Hybrid:
             self._warm_step = reading.step + self._config.warmup_steps
         if situation.phase is Phase.BASELINE:
             self._schedule.on_baseline_step()
+        self._follow_changes(reading, situation)
         kind = self._learn(reading, situation)
         if kind is None or situation.phase is Phase.BASELINE:
             return None
@@ -78,7 +84,7 @@ class Hybrid:
         taken_back = self._judge(reading, situation)
         if taken_back or kind is StepKind.OUTLIER:
             return taken_back
-        if kind is StepKind.NEW_WORKLOAD and self._model.is_tuned and self._model.can_plan:
+        if self._has_news and self._timer.landed_steps and self._model.can_plan:
             retreat = self._retreat(situation)
             if retreat:
                 return retreat
@@ -108,6 +114,19 @@ class Hybrid:
             self._wish = bounds, replace(self._planner, bounds=bounds).fastest_w()
         return self._wish[1] if self._wish else None
 
+    def _follow_changes(self, reading: Reading, situation: Situation) -> None:
+        """What a budget or another number of microbatches does to the step is no move's fault."""
+        if self._asked_w is not None and _differ(situation.tuned_w, self._asked_w):
+            self._trial = None
+            self._timer.start_over()
+            self._timer.on_move(situation.tuned_w - self._asked_w)
+        if reading.sample.microbatches != self._microbatches:
+            self._trial = None
+        self._has_news |= _differ(situation.baseline_w, self._baseline_w)
+        self._asked_w = situation.tuned_w
+        self._baseline_w = situation.baseline_w
+        self._microbatches = reading.sample.microbatches
+
     def _learn(self, reading: Reading, situation: Situation) -> StepKind | None:
         """None for a step that ran under two sets of caps."""
         if situation.phase is Phase.TUNED:
@@ -116,6 +135,7 @@ class Hybrid:
             return None
         kind = self._model.learn(reading, situation)
         if kind is StepKind.NEW_WORKLOAD:
+            self._has_news = True
             self._timer.start_over()
             if self._trial and self._trial.is_over:
                 self._trial = None
@@ -128,9 +148,6 @@ class Hybrid:
 
     def _judge(self, reading: Reading, situation: Situation) -> Move | None:
         """Take the last move back, if it has failed."""
-        moved_w = np.abs(situation.tuned_w - self._asked_w).sum()
-        if moved_w > _OTHER_CAPS * self._asked_w.sum():
-            self._trial = None
         trial = self._trial
         if trial is None or not self._timer.landed_steps:
             return None
@@ -143,13 +160,17 @@ class Hybrid:
         return self._commit(Move(trial.before_w, reason), situation)
 
     def _retreat(self, situation: Situation) -> Move | None:
-        """Strides would take too long to undo caps that suited the job as it was."""
+        """Strides would take too long to undo caps that suited the job or its budget before."""
+        self._has_news = False
+        if not self._model.is_tuned:
+            return None
         allowed = self._config.max_slowdown if self._saves_power else 0.0
         planner = self._model.planner(situation.bounds, stride=0.0)
         planned = rule.start_again(self._model, planner, situation.baseline_w, allowed)
-        if planned:
-            self._trial = None
-        return self._commit(planned, situation) if planned else None
+        if planned is None:
+            return None
+        self._trial = None
+        return self._commit(planned, situation)
 
     def _decide(self, situation: Situation) -> Move | None:
         model = self._model
@@ -159,7 +180,7 @@ class Hybrid:
         if self._saves_power:
             planned = rule.save_power(model, self._planner, self._config.max_slowdown)
         else:
-            planned = rule.gain_speed(model, self._planner)
+            planned = rule.gain_speed(model, self._planner, situation.tuned_w)
         move = self._commit(planned, situation) if planned else None
         if move:
             self._rest_steps = 0.0
@@ -188,3 +209,7 @@ class Hybrid:
         self._timer.on_move(change_w)
         self._asked_w = caps_w
         return Move(caps_w, f"{move.reason}: {describe_change(self._gpus, change_w)}")
+
+
+def _differ(caps_w: Floats, others_w: Floats) -> bool:
+    return bool(np.abs(caps_w - others_w).sum() > _OTHER_CAPS * others_w.sum())

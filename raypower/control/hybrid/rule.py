@@ -27,10 +27,11 @@ _SHRINK = 0.8
 _MOST_SHRINKS = 20
 
 
-def gain_speed(model: JobModel, planner: Planner) -> Move | None:
+def gain_speed(model: JobModel, planner: Planner, tuned_w: Floats) -> Move | None:
     """For `gpu-realloc` and `cpu-slosh`: put the budget's watts where they shorten the step."""
     planned_w = _within_risk(model, planner, planner.fastest_w(), allowed=0.0)
-    speedup = -planner.added(planned_w)
+    # The caps in force are rounded down, and asking again would not win that back.
+    speedup = min(planner.added(tuned_w), 0.0) - planner.added(planned_w)
     if speedup > _WORTH_SPEED:
         return Move(
             planned_w, f"moving watts to the longest path, for about {speedup:.2%} more speed"
@@ -41,10 +42,10 @@ def gain_speed(model: JobModel, planner: Planner) -> Move | None:
 
 
 def start_again(model: JobModel, planner: Planner, baseline_w: Floats, bound: float) -> Move | None:
-    """After a change in the job: would the baseline now be far faster than `bound` allows?"""
+    """After a change: would the baseline now be far faster than `bound` allows?"""
     slowdown = -planner.added(baseline_w)
     if slowdown > math.log1p(bound) + _RISK + _NOISE_Z * math.sqrt(model.log_step_variance):
-        return Move(baseline_w, "back to the baseline, as the steps have changed")
+        return Move(baseline_w, "back to the baseline, as the job or its budget has changed")
     return None
 
 

@@ -13,7 +13,7 @@ _SCHEDULES = [
     Schedule(alternates, bubble, crowding)
     for alternates in (True, False)
     for bubble in (1.0, 0.75, 0.5, 0.33, 0.2, 0.1)
-    for crowding in (0.0, 0.003, 0.006, 0.01, 0.016, 0.03)
+    for crowding in (0.0, 0.003, 0.006, 0.01, 0.016, 0.03, 0.06)
 ]
 _USUAL_CROWDING = 0.006
 # A misfit is a sum of squared standard errors. Plain 1F1B, the commonest, starts with the least.
