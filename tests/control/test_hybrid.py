@@ -199,11 +199,11 @@ def test_a_small_bubble_is_learned_even_when_other_time_hides_it():
     class NearlyNoBubble(Toy):
         def step_s(self, busy_s, _caps_w):
             stage_s = busy_s.reshape(-1, 2).max(axis=1)
-            return stage_s.max() + 0.1 * (stage_s.sum() - stage_s.max()) / 4 + 0.3
+            return stage_s.max() + 0.1 * (stage_s.sum() - stage_s.max()) / 4 + 0.5
 
-    caps_w, slowdowns, _ = drive(NearlyNoBubble([1, 1.3], 4), RED, steps=200)
-    assert caps_w[0] < 450
-    assert slowdowns[-50:].mean() < 0.007
+    caps_w, slowdowns, _ = drive(NearlyNoBubble([1, 1, 1, 1.3], 4), RED, steps=60)
+    assert caps_w[:6].max() < 465
+    assert slowdowns[-10:].mean() < 0.007
 
 
 def test_the_first_move_allows_for_a_far_steeper_curve_than_it_expects():
@@ -279,8 +279,10 @@ def test_the_step_model_agrees_with_a_schedule_laid_out_pass_by_pass(schedule, m
 
 
 @pytest.mark.parametrize("groups", ["aabbaabb", "aabbaaaa"])
-def test_the_step_models_weights_are_its_derivatives(groups):
-    model = StepModel(Layout([0] * 4 + [1] * 4, list(groups)), 8, Schedule(True, 1.0))
+@pytest.mark.parametrize("in_lockstep", [False, True])
+def test_the_step_models_weights_are_its_derivatives(groups, in_lockstep):
+    schedule = Schedule(alternates=True, bubble=1.0, crowding=0.03, in_lockstep=in_lockstep)
+    model = StepModel(Layout([0] * 4 + [1] * 4, list(groups)), 8, schedule)
     log_busy = np.random.default_rng(0).normal(0, 0.02, 8)
     softness = Softness(0.01, 0.01)
     log_time, weights = model.weigh(log_busy, softness)

@@ -75,7 +75,7 @@ def test_no_nearby_caps_beat_the_oracle(budget_w):
     [
         {"gpus": 16, "tensor": 8},
         {"gpus": 16, "tensor": 2, "stages": 4, "stage_loads": (1, 1, 1, 1.2), "microbatches": 16},
-        {"gpus": 4, "stages": 4, "stage_loads": (1.6, 1, 1, 1), "microbatches": 4, "seed": 6},
+        {"gpus": 4, "stages": 4, "stage_loads": (1.6, 1, 1, 1), "microbatches": 4},
     ],
 )
 @pytest.mark.parametrize("mode", ["gpu-red", "gpu-realloc"])

@@ -14,9 +14,9 @@ WAITING_SHARE = 0.25
 _WAITING_DEVIATION = 0.1
 # The standard deviation among groups of their draw while they compute, as a share of the cap.
 _DRAW_SPREAD = 0.04
-# In the public sweeps, the share of a cut that is saved is about this power of draw over cap.
-_KNEE = 8
-_LEAST_YIELD = 0.15
+# What a cut saves, net of the longer compute, goes as about this power of draw over cap.
+_KNEE = 14
+_LEAST_YIELD = 0.1
 _MEMORY_STEPS = 20
 
 

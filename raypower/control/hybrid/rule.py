@@ -12,7 +12,7 @@ from raypower.control.policy import Move
 
 # A move must be expected to gain this share of speed or of energy, or to free this of the watts.
 _WORTH_SPEED = 0.0003
-_WORTH_ENERGY = 0.001
+_WORTH_ENERGY = 0.0005
 _WORTH_WATTS = 0.01
 # With the slowdown's standard error above this, only a baseline can tell which way to move.
 _MOST_SLOWDOWN_ERROR = 0.03

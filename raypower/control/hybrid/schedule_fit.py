@@ -10,7 +10,8 @@ from raypower.control.hybrid.step_model import Places, Schedule, Softness, StepM
 from raypower.measure.layout import Layout
 
 _SCHEDULES = [
-    Schedule(alternates, bubble, crowding)
+    Schedule(alternates, bubble, crowding, in_lockstep)
+    for in_lockstep in (False, True)
     for alternates in (True, False)
     for bubble in (1.0, 0.75, 0.5, 0.33, 0.2, 0.1)
     for crowding in (0.0, 0.003, 0.006, 0.01, 0.016, 0.03, 0.06)
@@ -19,7 +20,10 @@ _USUAL_CROWDING = 0.006
 # A misfit is a sum of squared standard errors. Plain 1F1B, the commonest, starts with the least.
 _FIRST_MISFIT = np.array(
     [
-        2 * (1 - own.bubble) + (not own.alternates) + 30 * abs(own.crowding - _USUAL_CROWDING)
+        2 * (1 - own.bubble)
+        + (not own.alternates)
+        + 30 * abs(own.crowding - _USUAL_CROWDING)
+        + 3 * own.in_lockstep
         for own in _SCHEDULES
     ]
 )

@@ -24,11 +24,14 @@ class Schedule(NamedTuple):
     `bubble` scales the warm-up and cool-down. Interleaved and zero-bubble schedules have less.
     Stages whose times are within about `crowding` of each other hold each other up, as they have
     no slack left to hide a send or a long microbatch in.
+    With `in_lockstep`, a stage's slowest group holds up every replica. That suits a job whose
+    replicas wait for each other in each pass, or whose GPUs are listed out of order.
     """
 
     alternates: bool
     bubble: float
     crowding: float = 0.0
+    in_lockstep: bool = False
 
 
 class Softness(NamedTuple):
@@ -79,6 +82,10 @@ class StepModel:
     def weigh_places(self, time_s: Floats, softness: Softness) -> tuple[float, Floats]:
         """The same for the groups' times, as `[replica, stage]`."""
         scale = softness.between_paths
+        if self.schedule.in_lockstep and len(time_s) > 1:
+            log_slowest, of_group = _soft_maximum(np.log(time_s.T), scale)
+            log_slowest_time, weight = self.weigh_places(np.exp(log_slowest)[None], softness)
+            return log_slowest_time, weight * of_group.T
         # [replica, stage, kind of path]
         path_s = np.einsum("rs,bks->rbk", time_s, self._paths)
         by_stage, of_kind = _soft_maximum(np.log(path_s), scale)
