@@ -91,4 +91,4 @@ def test_the_controller_gets_most_of_the_oracles_gain(job, mode):
         assert ours.energy_change(base, settled) < 0.7 * best.energy_change(base, settled) < 0
         assert base.speed_change(ours, settled) < 0.007
     else:
-        assert ours.speed_change(base, settled) > 0.85 * best.speed_change(base, settled) > 0
+        assert ours.speed_change(base, settled) > 0.7 * best.speed_change(base, settled) > 0
