@@ -61,8 +61,8 @@ def simulation(result: Fields) -> RenderableType:
         caps_w = (number(stage[key]) for key in ("cap_before_w", "cap_after_w"))
         rows.add_row(f"stage {index}, mean cap", *caps_w)
     notes = [f"step {d['step']}: {d['reason']}" for d in result["decisions"][-3:]]
-    if result["mode"] == "observe" and result["diagnosis"]:
-        notes.append(result["diagnosis"]["summary"])
+    if (result["mode"] == "observe" or result["stages"]) and result["diagnosis"]:
+        notes.append(f"At equal caps: {result['diagnosis']['summary']}")
     proof = result["proof"]
     if proof:
         notes.append("The table includes the proof's blocks at the baseline, which gain nothing.")

@@ -56,5 +56,5 @@ class Policy(Protocol):
 def describe_change(gpus: Sequence[Gpu], change_w: Floats) -> str:
     """For the end of a move's reason: the GPUs that gain and lose most, and the sum."""
     ends = dict.fromkeys((int(change_w.argmax()), int(change_w.argmin())))
-    named = ", ".join(f"{gpus[index].id} {change_w[index]:+.0f} W" for index in ends)
+    named = ", ".join(f"{gpus[index].id} {round(change_w[index]):+d} W" for index in ends)
     return f"{named}, {round(change_w.sum()):+d} W in all"

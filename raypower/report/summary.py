@@ -54,10 +54,20 @@ def summarise(record: Record, price_per_kwh: float | None = None) -> Fields:
 
 
 def first_findings(record: Record) -> Findings | None:
-    """The last diagnosis from before any cap moved, or else the first there is."""
+    """The last diagnosis from before any cap moved, or else the first there is.
+
+    If that has no heavy stage and the latest has, the latest is given: no cap makes a stage heavy.
+    """
     diagnosed = [findings for findings in record.findings if findings.diagnosis]
     untuned = list(itertools.takewhile(lambda findings: not findings.tuned, diagnosed))
-    return untuned[-1] if untuned else next(iter(diagnosed), None)
+    first = untuned[-1] if untuned else next(iter(diagnosed), None)
+    if first and _names_heavy_stage(diagnosed[-1]) and not _names_heavy_stage(first):
+        return diagnosed[-1]
+    return first
+
+
+def _names_heavy_stage(findings: Findings) -> bool:
+    return (findings.diagnosis or {}).get("heavy_stage") is not None
 
 
 def _proven(findings: Findings | None) -> Fields | None:

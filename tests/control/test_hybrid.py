@@ -211,6 +211,18 @@ def test_the_first_move_allows_for_a_far_steeper_curve_than_it_expects():
     assert 0 < slowdowns.max() < 0.02
 
 
+def test_while_noise_may_explain_a_large_excess_no_further_watts_are_taken():
+    random = np.random.default_rng(0)
+
+    def noisy_and_slower(fields):
+        slowness = 1.03 if fields["cap_w"].min() < TOP_W else 1.0
+        return fields | {"step_s": fields["step_s"] * slowness * random.lognormal(0, 0.08)}
+
+    _, _, reasons = drive(Toy([1, 1.6], 128), RED, steps=120, edit=noisy_and_slower)
+    assert reasons
+    assert not any("at the same speed" in reason for reason in reasons)
+
+
 def test_checkpoints_and_impossible_values_do_not_upset_it():
     def spoiled(fields):
         if fields["step"] % 17 == 0:

@@ -283,13 +283,22 @@ def test_a_wrapped_operator_is_still_found_in_the_compilers_tables(job):
 
 
 def test_selective_checkpointing_recomputes_no_collective_that_it_has_saved():
-    saved = [torch.ops.aten.mm.default, torch.ops._c10d_functional.all_reduce.default]
-    contexts = functools.partial(create_selective_checkpoint_contexts, saved)
+    saved = {torch.ops.aten.mm.default, torch.ops._c10d_functional.all_reduce.default}
+
+    def is_saved(_context, operator, *_, **__):
+        return operator in saved
+
+    contexts = functools.partial(create_selective_checkpoint_contexts, is_saved)
     model = network(2)
-    for layer in model:
-        layer.forward = functools.partial(
-            checkpoint, layer.forward, use_reentrant=False, context_fn=contexts
+
+    def checkpointed(forward, inputs):
+        # The backward pass needs the reduction's result for this.
+        return checkpoint(
+            lambda x: forward(x).tanh(), inputs, use_reentrant=False, context_fn=contexts
         )
+
+    for layer in model:
+        layer.forward = functools.partial(checkpointed, layer.forward)
     optimizer = torch.optim.SGD(model.parameters(), lr=0)
 
     def reductions():

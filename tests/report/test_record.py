@@ -87,3 +87,12 @@ def test_what_is_no_record_is_named(tmp_path, text, cause):
     (tmp_path / "r").write_text(text)
     with pytest.raises(RecordError, match=cause):
         read_record(tmp_path / "r")
+
+
+def test_a_heavy_stage_that_shows_only_after_the_warm_up_is_reported(job, tmp_path):
+    record = read_record(written(tmp_path / "r", job.lines).path)
+    last = record.findings[-1]
+    assert last.tuned
+    assert summarise(record)["diagnosis"] != last.diagnosis
+    last.diagnosis["heavy_stage"] = 1
+    assert summarise(record)["diagnosis"] == last.diagnosis

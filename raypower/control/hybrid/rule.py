@@ -18,6 +18,8 @@ _WORTH_WATTS = 0.01
 _MOST_SLOWDOWN_ERROR = 0.03
 # A slowdown this near to its bound is left alone, however well it is known.
 _LEAST_TOLERANCE = 0.0005
+# Further over its bound than this, it makes no move but to back off.
+_HARMLESS_EXCESS = 0.002
 # A move may add this much more than is allowed, if every slope is this many deviations steeper.
 _RISK = 0.01
 _RISK_DEVIATIONS = 2.0
@@ -61,6 +63,9 @@ def save_power(model: JobModel, planner: Planner, bound: float) -> Move | None:
     room = room_under(bound, model)
     # Just after a move, the slowdown is known from few steps.
     tolerance = max(_LEAST_TOLERANCE, bound / 50, 2 * math.sqrt(model.log_step_variance))
+    if -tolerance < room < -_HARMLESS_EXCESS:
+        # More steps will show whether to back off.
+        return None
     if model.is_tuned and abs(room) < tolerance:
         room = 0.0
     standing = against_bound(math.expm1(model.slowdown.slowdown), bound)
@@ -69,8 +74,9 @@ def save_power(model: JobModel, planner: Planner, bound: float) -> Move | None:
         return Move(np.maximum(planned_w, planner.caps_w), f"backing off, as {standing}")
     planned_w = _within_risk(model, planner, planned_w, allowed=max(room, 0.0))
     if planner.energy_saved(planned_w) > _WORTH_ENERGY:
-        aim = "saving power, as" if room else "saving power at the same speed, while"
-        return Move(planned_w, f"{aim} {standing}")
+        if room:
+            return Move(planned_w, f"saving energy, as {standing}")
+        return Move(planned_w, "saving energy at the same speed, which is at about the limit")
     return None
 
 
