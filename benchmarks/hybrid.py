@@ -102,9 +102,12 @@ def compare(job: Scenario) -> dict[str, float]:
 
 
 def shares(gain: np.ndarray, best: np.ndarray) -> str:
-    """A job in which even the oracle gains next to nothing has no share, and is shown apart."""
+    """A job in which even the oracle gains next to nothing has no share, and is shown apart.
+
+    The oracle can stop at a local optimum, so beating it counts as 100% and no more.
+    """
     has_gain = best >= LEAST_GAIN
-    share = gain[has_gain] / best[has_gain]
+    share = np.minimum(gain[has_gain] / best[has_gain], 1.0)
     parts = [f"{share.mean():.0%} / {share.min():.0%}"] if share.size else []
     if not has_gain.all():
         parts.append(

@@ -24,6 +24,7 @@ from torch.distributed.tensor.parallel.ddp import _pre_dp_module_transform
 from torch.nn.parallel import DistributedDataParallel
 
 from raypower.probe.probe import Probe
+from tests.probe import old_torch
 from tests.probe.hybrid_models import ROWS, WIDTH, Block, ContextBlock, ExpertBlock, OwnBlock, split
 from tests.probe.own_time import SleepClock
 from tests.probe.training import Pace
@@ -211,6 +212,7 @@ def run(job, layer_s):
 
 def main(rank, folder, jobs):
     torch.set_num_threads(1)
+    old_torch.allow_fsdp2_on_cpu()
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=4)
     seen = {}
     for job in jobs:
