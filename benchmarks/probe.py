@@ -106,14 +106,14 @@ def cost_row(stack: str) -> list[str]:
 
 def hybrid_layers(count: int, *, is_split: bool, is_sharded: bool) -> nn.Module:
     """Each has two pairs of linears, as a transformer's attention and its MLP are."""
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
     layers = [nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(4))) for _ in range(count)]
     plan = {str(i): RowwiseParallel() if i % 2 else ColwiseParallel() for i in range(4)}
     for layer in layers if is_split else ():
-        parallelize_module(layer, mesh["tensor"], plan, src_data_rank=None)
+        parallelize_module(layer, mesh["inner"], plan, src_data_rank=None)
     model = nn.Sequential(*layers, nn.ReLU())
     for module in (*layers, model) if is_sharded else ():
-        fully_shard(module, mesh=mesh["data"], reshard_after_forward=count == LAYERS)
+        fully_shard(module, mesh=mesh["outer"], reshard_after_forward=count == LAYERS)
     return model
 
 
