@@ -1,6 +1,7 @@
 """What a release offered stays. After adding to it, run `python -m tests.promises.test_surface`."""
 
 import inspect
+import re
 from pathlib import Path
 
 import raypower
@@ -60,7 +61,9 @@ def surface():
         lines |= {f"cli {name} {flag}" for parameter in command.params for flag in parameter.opts}
     for kind in (raypower.Config, ClusterConfig):
         lines |= {f"{kind.__name__} {key}={value!r}" for key, value in kind().model_dump().items()}
-    return sorted(lines)
+    # An argument that was required may still be given, once it has a default.
+    as_required = {re.sub(r"=.*\)", ")", line) for line in lines if line.startswith("python ")}
+    return sorted(lines | (as_required & set(KEPT.read_text().splitlines())))
 
 
 def test_the_public_surface_is_the_one_that_was_promised():
