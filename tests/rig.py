@@ -31,6 +31,7 @@ class Rig:
 
     def __init__(self, nodes=2, sysfs=None):
         self.now_s, self.cpu_use, self.totals_w = 1.0, 0.1, []
+        self.wall_offset_s = 1_800_000_000.0
         self.store, self.jobs, self.frozen, self.gone = MemoryStore(), [], set(), set()
         self.cpu_limits = [rapl(sysfs / str(n)) for n in range(nodes)] if sysfs else []
         self.hosts = [
@@ -58,7 +59,10 @@ class Rig:
         self.gone.discard(n)
 
     def restart_coordinator(self):
-        self.arbiter = Arbiter(self.store, 0, self.now_s)
+        self.arbiter = Arbiter(self.store, 0, self.now_s, self.wall_clock)
+
+    def wall_clock(self):
+        return self.wall_offset_s + self.now_s
 
     def _send(self, heartbeat):
         reply = self.arbiter.on_heartbeat(unpack(pack(heartbeat), Heartbeat), self.now_s)

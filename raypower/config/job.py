@@ -36,6 +36,7 @@ class Config(Settings):
 
     mode: Annotated[Mode, Choice] = "observe"
     name: Annotated[str, Field(min_length=1)] | None = None
+    team: Annotated[str, Field(min_length=1)] | None = None
     policy: Annotated[Literal["adaptive", "lit-silicon"], Choice] = "adaptive"
     budget_w: LimitWatts = None
     node_budget_w: LimitWatts = None

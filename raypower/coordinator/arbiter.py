@@ -1,7 +1,9 @@
 """What the coordinator does, with no Ray in it. Time is passed in."""
 
 import math
-from collections.abc import Collection
+import time
+from collections import deque
+from collections.abc import Callable, Collection
 from typing import Any
 
 from msgspec.structs import replace
@@ -11,6 +13,7 @@ from raypower.config import ClusterConfig
 from raypower.coordinator import change_log, gpu_names, membership
 from raypower.coordinator.administration import Administration
 from raypower.coordinator.membership import Census
+from raypower.coordinator.metering import Metering
 from raypower.coordinator.nodes import SILENCE_S, NodeState
 from raypower.coordinator.saved_state import SavedState
 from raypower.coordinator.store import Member, Saved, Store
@@ -19,10 +22,12 @@ from raypower.coordinator.tenants.training.job import DRIVER_SILENCE_S, Job
 from raypower.protocol.grants import HEARTBEAT_S, Grant, Seat
 from raypower.protocol.ids import NodeKey, Owner, loan_id, node_label
 from raypower.protocol.messages import Changes, Heartbeat, JobSpec, Reply
+from raypower.report.history.entries import BudgetChange
 
 _ENDED_JOBS_KEPT = 50
 _CHANGED_JOBS_KEPT = 200
 _PAST_BUDGET_IDS_KEPT = 64
+_BUDGET_CHANGES_KEPT = 10_000
 _FORGET_AFTER_S = ClusterConfig().forget_after_s
 # An agent that has missed two heartbeats may be dead, and its keeper with it.
 _OVERDUE_S = 2.5 * HEARTBEAT_S
@@ -35,7 +40,18 @@ class Arbiter:
     `tick` follows the cluster's membership, and has the administrator's budgets shared out.
     """
 
-    def __init__(self, store: Store, least_epoch: int, now_s: float) -> None:
+    def __init__(
+        self,
+        store: Store,
+        least_epoch: int,
+        now_s: float,
+        wall_clock: Callable[[], float] = time.time,
+    ) -> None:
+        """Each `now_s` is monotonic. `wall_clock` gives Unix time, which may step either way."""
+        self.wall_clock = wall_clock
+        # The changes that the energy history has not yet taken.
+        self.budget_changes: deque[BudgetChange] = deque(maxlen=_BUDGET_CHANGES_KEPT)
+        self.metering = Metering(wall_clock)
         self.disk = SavedState(store, lambda: self.ledger.epoch)
         self.epoch = max(least_epoch, self.saved.epoch + 1)
         self.ledger: Ledger = Ledger(self.epoch, self.saved.budget_id)
@@ -126,6 +142,7 @@ class Arbiter:
             reply.inventory = administration.config.simulated_gpus if node.is_simulated else 0
             reply.adopt = administration.unmanaged.to_adopt(node)
         if heartbeat.report:
+            self.metering.on_report(node, heartbeat.groups, administration is not None)
             reply.grant = self._grant(node, tenants)
         elif heartbeat.keeper_error:
             reply.grant = self.ledger.latest(node.key)

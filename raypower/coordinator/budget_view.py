@@ -117,6 +117,7 @@ def _describe_use(
         "wall_limit_w": None,
         "caps_w": float(sum(caps_w)) if len(caps_w) == len(devices) else None,
         "power_w": float(sum(power_w)) if len(power_w) == len(devices) else None,
+        "power_age_s": None,
         "status": "no-limit",
         "shortfall_w": 0.0,
         "why": [],

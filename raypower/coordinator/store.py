@@ -13,6 +13,7 @@ from raypower.config import ConfigError
 from raypower.durable import DurableFile
 from raypower.keeper.folder import check_private
 from raypower.protocol.messages import Changes
+from raypower.protocol.windows import Window
 
 FORMAT = 1
 FOLDER = "coordinator"
@@ -55,6 +56,8 @@ class Saved(Struct, kw_only=True, frozen=True):
     # The nodes whose keepers hold a job's GPUs, each with those GPUs.
     watched: dict[str, Member] = {}
     jobs: dict[str, Changes] = {}
+    # The budget windows that have not yet ended.
+    windows: list[Window] = []
     # By a job's name and settings.
     warm_starts: dict[str, WarmStart] = {}
     # The first release's warm starts. They are not used, as their settings are not known.

@@ -43,6 +43,7 @@ def describe_job(job: Job, now_s: float) -> JobState:
     return {
         "id": job.id,
         "name": job.spec.name,
+        "team": job.config.team,
         "mode": job.config.mode,
         "policy": job.config.policy,
         "priority": job.config.priority,
@@ -71,6 +72,7 @@ def describe_findings(job: Job) -> Findings:
         "warnings": status.warnings(job),
         "diagnosis": status.diagnosis(job),
         "proof": job.proof,
+        "saving": job.saving,
     }
 
 

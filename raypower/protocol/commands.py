@@ -75,6 +75,15 @@ class Doctor(Command, frozen=True):
     verb = "doctor"
 
 
+class Energy(Command, frozen=True):
+    """Query the energy history. Times are in Unix seconds."""
+
+    verb = "energy"
+    since_s: float | None = None
+    until_s: float | None = None
+    by: str = "job"
+
+
 class Identify(Command, frozen=True):
     """Ask who started this coordinator."""
 

@@ -24,6 +24,7 @@ class BudgetState(TypedDict):
     wall_limit_w: float | None
     caps_w: float | None
     power_w: float | None
+    power_age_s: float | None
     status: Literal["pending", "in-force", "no-limit"]
     shortfall_w: float
     why: list[str]
@@ -78,6 +79,7 @@ class Findings(TypedDict):
     warnings: list[str]
     diagnosis: Diagnosis | None
     proof: dict[str, Any] | None
+    saving: dict[str, Any] | None
 
 
 class Waiting(TypedDict):
@@ -88,6 +90,7 @@ class Waiting(TypedDict):
 class JobState(Findings):
     id: str
     name: str
+    team: str | None
     mode: str
     policy: str
     priority: int

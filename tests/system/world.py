@@ -64,6 +64,9 @@ class World:
     def clock(self):
         return self.now_s
 
+    def wall_clock(self):
+        return 1_800_000_000 + self.now_s + self.wall_offset_s
+
     def is_alive(self, process):
         return process.pid in self.running_pids
 
@@ -133,8 +136,8 @@ class World:
             self.checks.forgotten.update(self.hosts)
         self.store = SavedOnDisk(self.folder / "head")
         self.store.is_full = self.is_head_full
-        wall_s = 10_000 + self.now_s + self.wall_offset_s
-        self.arbiter = Arbiter(self.store, int(wall_s * 1e6), self.now_s)
+        epoch = int(self.wall_clock() * 1e6)
+        self.arbiter = Arbiter(self.store, epoch, self.now_s, self.wall_clock)
 
     def join(self, host):
         host.key = self.new_id("node")

@@ -92,6 +92,11 @@ class Job:
     def proof(self) -> dict[str, Any] | None:
         return self.steering.proof if self.steering else self._last_proof
 
+    @property
+    def saving(self) -> dict[str, Any] | None:
+        """What its attempts have saved under this coordinator, or None if that is not known."""
+        return None
+
     def outcome(self, now_s: float) -> Outcome | None:
         """How it ended, if it has. A killed driver says nothing, so its silence must."""
         if self.driver.outcome or now_s - self.driver_heard_s < DRIVER_SILENCE_S:

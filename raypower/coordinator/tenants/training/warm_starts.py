@@ -8,7 +8,7 @@ from raypower.coordinator.store import WarmStart
 
 _KEPT = 16
 # These have no bearing on where a job's caps settle.
-_INCIDENTAL_SETTINGS = {"name", "require_control", "warmup_steps", "prove", "proof_block_s"}
+_INCIDENTAL_SETTINGS = {"name", "team", "require_control", "warmup_steps", "prove", "proof_block_s"}
 
 
 class WarmStarts:

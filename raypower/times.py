@@ -1,0 +1,1 @@
+"""Reads times as people type them, and writes them with their zones."""
