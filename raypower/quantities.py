@@ -6,7 +6,13 @@ import re
 
 _NUMBER = r"[-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:e[-+]?\d+)?"
 _WATTS = {"": 1.0, "w": 1.0, "watt": 1.0, "watts": 1.0, "kw": 1e3}
-_SECONDS = {"": 1.0, "s": 1.0, "min": 60.0}
+_SECONDS = {
+    **dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), 1.0),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60.0),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600.0),
+    **dict.fromkeys(("d", "day", "days"), 86400.0),
+}
+_PART_OF_SPAN = r"\d+(?:\.\d+)?\s*([a-z]+)\s*"
 _TRUE = ("true", "yes", "on", "1")
 _FALSE = ("false", "no", "off", "0")
 
@@ -19,7 +25,17 @@ def watts(value: object) -> float:
 
 
 def seconds(value: object) -> float:
-    return _scaled(value, _SECONDS, "seconds, such as 90, 90 s or 1.5 min")
+    """From `90`, `1.5 min`, `3h`, `2 d` or `1h30m`."""
+    wanted = "seconds, such as 90, 90 s or 1.5 min, or a longer time, such as 3h, 1h30m or 2 d"
+    text = value.strip().lower() if isinstance(value, str) else ""
+    if not re.fullmatch(rf"(?:{_PART_OF_SPAN}){{2,}}", text):
+        return _scaled(value, _SECONDS, wanted)
+    parts = list(re.finditer(_PART_OF_SPAN, text))
+    units_s = [_SECONDS.get(part[1], 0.0) for part in parts]
+    # Its parts go from the largest unit down. `1e3 s` is one number.
+    if 0.0 in units_s or units_s != sorted(set(units_s), reverse=True):
+        return _scaled(value, _SECONDS, wanted)
+    return sum(_scaled(part[0], _SECONDS, wanted) for part in parts)
 
 
 def fraction(value: object) -> float:
