@@ -22,6 +22,7 @@ from raypower.measure.layout import Layout
 from raypower.measure.proof import Proof
 from raypower.measure.reading import Reading, read, read_busy, read_unmarked
 from raypower.measure.sample import Sample
+from raypower.measure.saving_meter import SavingMeter
 
 _BOUND_KEYS = ("budget_w", "node_budget_w", "min_cap_w", "max_cap_w")
 # A baseline that moves by more than this share is another baseline.
@@ -52,6 +53,7 @@ class Controller:
         self._has_moved = False
         self._baseline = Baseline(self._found_w)
         self._proof = Proof(config.proof_block_s) if config.prove else None
+        self._saving_meter = SavingMeter()
         self._policy: Policy = POLICIES[config.policy](config, self._gpus)
         self._has_read = False
         self._bind(config, Outside())
@@ -116,6 +118,8 @@ class Controller:
             return None
         before_w = self.caps_w
         phase = self._baseline.see(reading.cap_w, self._tuned_w, reading.step_s)
+        if self._config.mode == "gpu-red":
+            self._saving_meter.see(reading, phase, self._tuned_w, self._baseline.caps_w)
         if self._proof and reading.step >= self._config.warmup_steps:
             self._proof.see(reading, phase)
             if self._proof.wants_baseline:

@@ -16,6 +16,7 @@ from raypower.control.lit_silicon import LitSilicon
 from raypower.control.values import Decision, Gpu
 from raypower.measure.lateness import MeasuredStep
 from raypower.measure.layout import Layout
+from raypower.measure.saving import Saving
 
 
 class TenantController(Controller):
@@ -59,6 +60,15 @@ class TenantController(Controller):
         """Once `gpu-red` has moved the caps, the steps have had their slowdown."""
         is_spent = self._config.mode == "gpu-red" and self._has_moved
         return 0.0 if is_spent else self._config.max_slowdown
+
+    @property
+    def saving(self) -> Saving:
+        """What `gpu-red` has saved so far."""
+        return self._saving_meter.saving()
+
+    def observe_power(self, power_w: Floats) -> None:
+        """Take each GPU's latest reading, at regular times. A long step needs more than its own."""
+        self._saving_meter.see_power(power_w)
 
     def observe_step(self, step: MeasuredStep) -> Decision | None:
         """As `observe`, for a step that others have measured too."""

@@ -127,6 +127,8 @@ class SimulatedCluster:
             fleet.appetite[event.gpu] *= 1 + event.size
         elif event.kind == "outside-limit":
             fleet.outside_limit_w[event.gpu] = (1 - event.size) * scenario.part.max_w
+        elif event.kind == "lower-draw":
+            fleet.reach_w = (1 - event.size) * scenario.part.max_w
         elif event.kind == "more-work":
             self.work_s[event.gpu] *= 1 + event.size
         else:

@@ -1,7 +1,8 @@
 """The way from a simulated job to its controller and back, on which samples and caps are late."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
@@ -11,6 +12,7 @@ from raypower.budget.ledger import Budget, Ledger, Standing
 from raypower.control.values import Decision, Gpu
 from raypower.measure.sample import Sample
 from raypower.protocol.grants import HEARTBEAT_S, GrantId, Seat
+from raypower.sim.sensors import PowerSensors
 
 _SENDER_S = 0.5
 
@@ -72,12 +74,18 @@ class Heartbeats:
         while self._due[0][0] <= self._now_s:
             at_s, node = self._due.popleft()
             self._due.append((at_s + HEARTBEAT_S, node))
-            self._heard_s[node] = at_s
+            self._on_heard(node, at_s)
             while self._samples and self._samples[0][0] <= min(self._heard_s.values()):
-                decisions.append(self._tuner.observe(self._samples.popleft()[1]))
+                decisions.append(self._deliver(self._samples.popleft()[1]))
             while self._beat(node):
                 pass
         return [decision for decision in decisions if decision]
+
+    def _on_heard(self, node: str, at_s: float) -> None:
+        self._heard_s[node] = at_s
+
+    def _deliver(self, sample: Sample) -> Decision | None:
+        return self._tuner.observe(sample)
 
     def _beat(self, node: str) -> bool:
         """Returns whether there was a new grant, after which an agent beats again at once."""
@@ -93,3 +101,36 @@ class Heartbeats:
         for seat, cap_w in grant.caps_w:
             self.caps_w[seats[seat]] = cap_w
         return True
+
+
+class SensedHeartbeats(Heartbeats):
+    """A sample has the power readings that the nodes last sent, as it does on a real cluster.
+
+    `on_power` is given the readings once a heartbeat, as the coordinator gives them between steps.
+    """
+
+    def __init__(
+        self,
+        tuner: Tuner,
+        gpus: Sequence[Gpu],
+        sensors: PowerSensors,
+        on_power: Callable[[Floats], None],
+    ) -> None:
+        super().__init__(tuner, gpus, budget_w=None)
+        self._sensors = sensors
+        self._on_power = on_power
+        self._power_w: Floats | None = None
+
+    def _on_heard(self, node: str, at_s: float) -> None:
+        super()._on_heard(node, at_s)
+        self._power_w = None
+        if node == next(iter(self._nodes)):
+            self._on_power(self._read_w())
+
+    def _deliver(self, sample: Sample) -> Decision | None:
+        return super()._deliver(replace(sample, power_w=self._read_w()))
+
+    def _read_w(self) -> Floats:
+        if self._power_w is None:
+            self._power_w = self._sensors.read_w(np.array(list(self._heard_s.values())))
+        return self._power_w

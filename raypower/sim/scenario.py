@@ -11,6 +11,7 @@ EventKind = Literal[
     "checkpoint",
     "slow-loader",
     "workload-change",
+    "lower-draw",
     "more-work",
     "poor-chip",
     "outside-limit",
@@ -22,7 +23,8 @@ class Event:
     """Lasts from `step` for `steps`, or for good. `gpu` is the one that it strikes.
 
     `size` is a share: of the cooling lost, of a step that a stall or a loader adds, by which the
-    work or a chip's need for power grows, or of the highest cap that a BMC withholds.
+    work or a chip's need for power grows, or of the highest cap that a BMC withholds or
+    that a new workload leaves unused.
     """
 
     kind: EventKind
