@@ -99,4 +99,4 @@ class DashboardLine:
         if not answer:
             return {"error": f"the request failed on the cluster; see `ray job logs {job}`"}
         client.delete_job(job)
-        return dict(json.loads(answer.splitlines()[0]))
+        return relay.unpacked(answer)
