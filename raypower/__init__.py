@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from raypower import lazy
 
 if TYPE_CHECKING:
-    from raypower.client.api import pause, resume, set_budget, set_mode, state
+    from raypower.client.api import cancel_window, pause, resume, set_budget, set_mode, state
     from raypower.config import Config, ConfigError
     from raypower.probe.manual import mark, step, watch
     from raypower.train.attach import attach
@@ -18,6 +18,7 @@ __all__ = [
     "Config",
     "ConfigError",
     "attach",
+    "cancel_window",
     "mark",
     "pause",
     "resume",
@@ -35,7 +36,8 @@ __getattr__ = lazy.names(
         **dict.fromkeys(("Config", "ConfigError"), "raypower.config"),
         **dict.fromkeys(("mark", "step", "watch"), "raypower.probe.manual"),
         **dict.fromkeys(
-            ("pause", "resume", "set_budget", "set_mode", "state"), "raypower.client.api"
+            ("cancel_window", "pause", "resume", "set_budget", "set_mode", "state"),
+            "raypower.client.api",
         ),
     },
 )

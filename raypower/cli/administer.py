@@ -1,5 +1,6 @@
 """`raypower up`, `down` and `budget`."""
 
+import time
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +53,7 @@ def up(
         answer = api.bring_up(line, settings, replace)
         now = api.await_state(line, api.is_in_force, wait_s)
     _warn([*answer.get("notes", ()), *(now["coordinator"] or {}).get("warnings", ())])
-    _show(now["budgets"], now["jobs"], now["coordinator"], as_json, judge=True)
+    _show(now["budgets"], now.get("windows", []), now, as_json, judge=True)
 
 
 @click.command()
@@ -82,6 +83,13 @@ def down(force: bool, forget: bool, address: str | None, as_json: bool) -> None:
 @click.argument("level", required=False)
 @click.argument("watts", nargs=-1)
 @click.option("--wall", is_flag=True, help="WATTS are at the wall, and include node_overhead_w.")
+@click.option("--from", "start", metavar="TIME", help="When a window's full limit begins.")
+@click.option("--until", metavar="TIME", help="When it ends. Default: when it is cancelled.")
+@click.option("--for", "duration", metavar="DURATION", help="How long the full limit holds.")
+@click.option("--ramp", metavar="DURATION", help="How long it falls before, and rises after.")
+@click.option("--dry-run", is_flag=True, help="Change nothing, and show who would lose what.")
+@click.option("--force", is_flag=True, help="Cut paused jobs too. They stay paused.")
+@click.option("--cancel", metavar="ID", help="Cancel this window. Its limit ends at once.")
 @_wait_option
 @address_option
 @json_option
@@ -89,14 +97,25 @@ def budget(
     level: str | None,
     watts: tuple[str, ...],
     wall: bool,
+    start: str | None,
+    until: str | None,
+    duration: str | None,
+    ramp: str | None,
+    dry_run: bool,
+    force: bool,
+    cancel: str | None,
     wait_s: float,
     address: str | None,
     as_json: bool,
 ) -> None:
-    """Show the budgets, or set LEVEL's to WATTS.
+    """Show the budgets and windows, or set LEVEL's to WATTS.
 
-    LEVEL is cluster, group:NAME, node:NAME or job:NAME. WATTS can be `none`. It fails if the new
-    budget is not in force in time, and says by how much it falls short, and why.
+    LEVEL is cluster, group:NAME, node:NAME or job:NAME. WATTS can be `none`, or a percentage of the
+    standing limit, or else of the caps found. It fails if the new budget is not in force in time,
+    and says by how much it falls short, and why.
+
+    With --from, --until, --for or --ramp, it sets a window beside the standing limit, and the
+    lowest limit wins. A TIME without a zone is local. With no --from, the window begins now.
 
     \b
     Examples:
@@ -104,25 +123,63 @@ def budget(
       raypower budget cluster 30kW
       raypower budget group:rack-a 18 kW --wall
       raypower budget job:llama 4400
+      raypower budget cluster 70% --from 14:00 --until 17:00 --ramp 10min
+      raypower budget cluster 20kW --for 1h30m --dry-run
+      raypower budget --cancel 3f9a1c07
     """
+    from raypower.client import window_terms
+    from raypower.config import ConfigError
+
+    timing = window_terms.Timing(start, until, duration, ramp)
+    has_terms = timing.is_given or dry_run or force
+    if cancel is not None and (level or has_terms or wall):
+        raise click.UsageError("--cancel takes a window's id, and no level, watts or other terms")
+    if has_terms and not watts:
+        raise click.UsageError("give LEVEL and WATTS too, as in `raypower budget cluster 70%`")
+    if not (level and watts):
+        _list_budgets(level, cancel, address, as_json)
+        return
+    limit = None if " ".join(watts).lower() == "none" else " ".join(watts)
+    with mistakes(ConfigError):
+        asked = window_terms.as_command(level, limit, wall, timing, force, dry_run, time.time())
     with connected(address) as line:
         from raypower.client import api
 
-        if level and watts:
-            limit = None if " ".join(watts).lower() == "none" else " ".join(watts)
-            budgets = api.change_budget(line, level, limit, wall, wait_s)
-        now = line.state()
-        if not watts:
-            budgets = api.budgets_of(now, level)
-    if level and not budgets and not watts:
-        raise click.ClickException(f"no level is named {level!r}; `raypower budget` lists them")
-    if level and not budgets:
+        answer, now = api.change_budget(line, asked, wait_s)
+        budgets = api.budgets_of(now, answer["level"])
+        windows = api.windows_of(now, answer["level"])
+    for text in answer.get("notes", ()):
+        click.echo(plain(f"note: {text}"), err=True)
+    _warn((now["coordinator"] or {}).get("warnings", []))
+    if dry_run:
+        _show_dry_run(answer, now, as_json)
+        return
+    if not budgets:
         click.echo("Saved. It takes effect when the job is under control.", err=True)
-    simulated = any(job["simulated"] for job in now["jobs"] if job["budgets"])
-    coordinator = now["coordinator"] or {"simulated": False, "warnings": []}
-    coordinator["simulated"] |= simulated
-    _warn(coordinator["warnings"])
-    _show(budgets, now["jobs"], coordinator, as_json, judge=bool(watts))
+    if "window" in answer:
+        new = answer["window"]
+        windows = [window for window in windows if window["id"] == new["id"]] or [new]
+        _warn(window_terms.warnings_of(windows[0]) if as_json else [])
+    _show(budgets, windows, now, as_json, judge=answer["is_due"])
+
+
+def _list_budgets(
+    level: str | None, cancel: str | None, address: str | None, as_json: bool
+) -> None:
+    with connected(address) as line:
+        from raypower.client import api
+        from raypower.protocol.commands import CancelWindow
+
+        if cancel is not None:
+            api.command(line, CancelWindow(cancel))
+            click.echo(plain(f"Window {cancel} is cancelled."), err=True)
+        now = line.state()
+        budgets = api.budgets_of(now, level)
+        windows = api.windows_of(now, level)
+    if level and not (budgets or windows):
+        raise click.ClickException(f"no level is named {level!r}; `raypower budget` lists them")
+    _warn((now["coordinator"] or {}).get("warnings", []))
+    _show(budgets, windows, now, as_json, judge=False)
 
 
 def _warn(warnings: list[str]) -> None:
@@ -130,15 +187,37 @@ def _warn(warnings: list[str]) -> None:
         click.echo(plain(f"warning: {text}"), err=True)
 
 
-def _show(
-    budgets: list[Any], jobs: list[Any], coordinator: Any, as_json: bool, judge: bool
-) -> None:
+def _is_simulated(now: Any, budgets: list[Any]) -> bool:
+    """Whether the administrator's GPUs are, or those of a job that has one of these budgets."""
+    jobs = [job for job in now["jobs"] if any(own in budgets for own in job["budgets"])]
+    return any(part and part["simulated"] for part in (now["coordinator"], *jobs))
+
+
+def _show(budgets: list[Any], windows: list[Any], now: Any, as_json: bool, judge: bool) -> None:
     from raypower.cli import render_state, tables
 
-    simulated = bool(coordinator and coordinator["simulated"])
+    simulated = _is_simulated(now, budgets)
     if as_json:
-        echo_json({"simulated": simulated, "budgets": budgets})
+        echo_json({"simulated": simulated, "budgets": budgets, "windows": windows})
     else:
-        tables.console().print(render_state.budgets(budgets, jobs, simulated))
+        tables.console().print(render_state.budgets(budgets, now["jobs"], simulated))
+        if windows:
+            tables.console().print("", render_state.windows(windows, now["jobs"]))
     if judge and any(budget["status"] == "pending" for budget in budgets):
         raise click.ClickException("the budget is saved, and not yet in force")
+
+
+def _show_dry_run(answer: Any, now: Any, as_json: bool) -> None:
+    from raypower.cli import render_state, tables
+
+    preview = answer["dry_run"]
+    simulated = _is_simulated(now, [own for job in now["jobs"] for own in job["budgets"]])
+    # The window was not set, so it has no id, and the dry run has its obstacles.
+    unset: dict[str, Any] = {"id": None, "shortfall_w": 0.0, "why": []}
+    windows = [answer["window"] | unset] if "window" in answer else []
+    if as_json:
+        echo_json({"simulated": simulated, "dry_run": preview, "windows": windows})
+        return
+    tables.console().print(render_state.dry_run(preview, now["jobs"], simulated))
+    if windows:
+        tables.console().print("", render_state.windows(windows, now["jobs"]))

@@ -6,16 +6,21 @@ from collections.abc import Mapping
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from raypower import times
 from raypower.cli.options import plain
 from raypower.cli.render_gpus import gpu_tables
 from raypower.cli.tables import milliseconds, number, table
+from raypower.client.window_terms import warnings_of
 from raypower.measure.causes import WORDS
 from raypower.measure.kinds import Kind
+from raypower.protocol.ids import LevelName
 from raypower.report.fields import Fields
 from raypower.report.summary import describe_changes
 
 _DECISIONS_SHOWN = _STRAGGLERS_SHOWN = _LOANS_SHOWN = _ENDED_SHOWN = 3
 _BUDGETS_SHOWN = 32
+# A draw that is older than this is shown with its age.
+_CURRENT_S = 10.0
 _ENDED = ("finished", "failed", "stopped")
 
 
@@ -27,6 +32,9 @@ def status(state: Fields) -> RenderableType:
     wide = [b for b in state["budgets"] if b["level"] != "node" or b["status"] == "pending"]
     if wide:
         parts += [budgets(wide, state["jobs"], coordinator["simulated"]), ""]
+    # An earlier coordinator has no windows.
+    if state.get("windows"):
+        parts += [windows(state["windows"], state["jobs"]), ""]
     ended = [job for job in state["jobs"] if job["phase"] in _ENDED][-_ENDED_SHOWN:]
     running = [job for job in state["jobs"] if job["phase"] not in _ENDED]
     return Group(*parts, *([_job(job) for job in ended + running] or ["No jobs."]))
@@ -39,12 +47,50 @@ def budgets(levels: list[Fields], jobs: list[Fields], simulated: bool) -> Render
     names = _job_names(jobs)
     notes = []
     for level in levels:
-        watts = (number(level[key]) for key in ("limit_w", "wall_limit_w", "caps_w", "power_w"))
+        watts = (number(level[key]) for key in ("limit_w", "wall_limit_w", "caps_w"))
         title = _name(level, names)
-        rows.add_row(title, str(level["gpus"]), *watts, _standing(level))
+        rows.add_row(title, str(level["gpus"]), *watts, _draw(level), _standing(level))
         notes += [f"{title}: {plain(why)}" for why in level["why"]]
         notes += [f"{title}: {_loan(loan, names)}" for loan in level["loans"][:_LOANS_SHOWN]]
     return Group(*(["Budgets, on simulated GPUs"] if simulated else []), rows, *notes)
+
+
+def windows(listed: list[Fields], jobs: list[Fields]) -> RenderableType:
+    names = _job_names(jobs)
+    lines: list[RenderableType] = []
+    for window in listed:
+        kind, name = LevelName.parse(window["level"])
+        level = f"job:{names.get(name, name)}" if kind == "job" else window["level"]
+        title = f"window {window['id']}, {window['phase']}" if window["id"] else "the window"
+        lines.append(plain(f"{title}: {level} {_terms(window)}"))
+        lines.append(f"  from  {times.show(window['from_s'])}")
+        until_s = window["until_s"]
+        lines.append(f"  until {'it is cancelled' if until_s is None else times.show(until_s)}")
+        lines += _warnings(warnings_of(window))
+    return Group(*lines)
+
+
+def dry_run(preview: Fields, jobs: list[Fields], simulated: bool) -> RenderableType:
+    names = _job_names(jobs)
+    rows = table("who", "GPUs", "caps now W", "after W", "change W")
+    for party in preview["parties"]:
+        who = names.get(party["job"], party["name"]) if party["job"] else "(idle or unmanaged)"
+        watts = (number(party["now_w"]), number(party["after_w"]))
+        change = f"{party['after_w'] - party['now_w']:+.0f}"
+        rows.add_row(plain(who), str(party["gpus"]), *watts, change)
+    limit = "no limit" if preview["limit_w"] is None else f"a limit of {preview['limit_w']:.0f} W"
+    where = ", on simulated GPUs" if simulated else ""
+    title = f"Dry run with {limit}{where}. Nothing has changed."
+    return Group(title, rows, *_warnings(warnings_of(preview)))
+
+
+def _terms(window: Fields) -> str:
+    terms = f"at {window['limit_w']:.0f} W"
+    if window["wall_limit_w"]:
+        terms += f" ({window['wall_limit_w']:.0f} W at the wall)"
+    if window["ramp_s"]:
+        terms += f", with ramps of {times.show_span(window['ramp_s'])}"
+    return terms + (", paused jobs included" if window["force"] else "")
 
 
 def _job_names(jobs: list[Fields]) -> dict[str, str]:
@@ -62,6 +108,13 @@ def _name(level: Fields, job_names: Mapping[str, str]) -> str:
     if level["level"] == "node":
         return plain(f"node:{level['name'][:8]} ({level['host']})")
     return plain(level["level"] + (f":{level['name']}" if level["name"] else ""))
+
+
+def _draw(level: Fields) -> str:
+    # An older coordinator gives no age.
+    age_s = level.get("power_age_s") or 0.0
+    age = f" ({times.show_span(round(age_s))} old)" if age_s > _CURRENT_S else ""
+    return number(level["power_w"]) + age
 
 
 def _standing(level: Fields) -> str:

@@ -17,7 +17,7 @@ def mode(job: str, new_mode: str, address: str | None, as_json: bool) -> None:
     """Change a running job's mode, with no restart.
 
     JOB is a name or an id. MODE is gpu-red, gpu-realloc, cpu-slosh, or observe, which gives the
-    caps back.
+    caps back, and so ends the job's own budgets and windows.
 
     \b
     Examples:
@@ -27,7 +27,9 @@ def mode(job: str, new_mode: str, address: str | None, as_json: bool) -> None:
     with connected(address) as line:
         from raypower.client.api import change_mode
 
-        now = change_mode(line, job, new_mode, _WAIT_S)
+        now, ended = change_mode(line, job, new_mode, _WAIT_S)
+    for text in ended:
+        click.echo(plain(f"warning: {text}"), err=True)
     if not now:
         raise click.ClickException("the change is saved, and the coordinator has since gone")
     if as_json:

@@ -1,13 +1,15 @@
 """Querying and steering the coordinator."""
 
 import time
+import warnings
 from collections.abc import Callable
+from datetime import datetime, timedelta
 from typing import Any, Protocol
 
 import ray
 
 from raypower import actors
-from raypower.client import relay
+from raypower.client import relay, window_terms
 from raypower.config import ConfigError
 from raypower.keeper.doctor import BUDGET_CHECK
 from raypower.protocol import commands
@@ -85,12 +87,33 @@ def _check_no_keeper_has_budgets(line: Line) -> None:
             )
 
 
-def change_budget(line: Line, level: str, watts: object, wall: bool, wait_s: float) -> list[Fields]:
-    """Returns the budgets of that level, once they are in force or the time is up."""
-    job = command(line, commands.SetBudget(level, watts, wall)).get("job")
-    named = f"job:{job}" if job else level
-    now = await_state(line, lambda now: is_in_force(now, named), wait_s)
-    return budgets_of(now, named)
+def change_budget(
+    line: Line, asked: commands.SetBudget | commands.SetWindow, wait_s: float
+) -> tuple[Fields, Fields]:
+    """Returns the answer, and the state once the level is in force or the time is up.
+
+    The answer's `level` names a job by its id. Nothing is awaited of a window that is yet to begin.
+    """
+    answer = command(line, asked)
+    level = f"job:{answer['job']}" if answer.get("job") else asked.level
+    is_due = not asked.dry_run and answer.get("window", {}).get("phase") != "scheduled"
+    now = await_state(line, lambda now: is_in_force(now, level), wait_s if is_due else 0.0)
+    return answer | {"level": level, "is_due": is_due}, now
+
+
+def windows_of(now: Fields, level: str | None) -> list[Fields]:
+    """Those of one level, or with None, all. An earlier coordinator has none."""
+    budgets = budgets_of(now, level)
+    kind, name = LevelName.parse(level or "")
+    jobs = [j for j in now["jobs"] if kind == "job" and name in (j["id"], j["name"])]
+    names = {level, *(f"job:{job['id']}" for job in jobs)}
+    return [
+        window
+        for window in now.get("windows", ())
+        if not level
+        or window["level"] in names
+        or any(budget in budgets for budget in budgets_of(now, window["level"]))
+    ]
 
 
 def budgets_of(now: Fields, level: str | None) -> list[Fields]:
@@ -108,16 +131,19 @@ def is_in_force(now: Fields, level: str | None = None) -> bool:
     return now["coordinator"] is not None and all(b["status"] != "pending" for b in budgets)
 
 
-def change_mode(line: Line, job: str, mode: str, wait_s: float) -> Fields:
-    """Returns the job's state, once its workers have their verdict or the time is up."""
-    job_id = command(line, commands.SetMode(job, mode))["job"]
+def change_mode(line: Line, job: str, mode: str, wait_s: float) -> tuple[Fields, list[str]]:
+    """Returns the job's state, once its workers have their verdict or the time is up.
+
+    With it come warnings of the budgets that the change has ended.
+    """
+    answer = command(line, commands.SetMode(job, mode))
+    job_id = answer["job"]
 
     def find(now: Fields) -> Fields:
         return next((dict(job) for job in now["jobs"] if job["id"] == job_id), {})
 
-    return find(
-        await_state(line, lambda now: find(now).get("phase", "starting") != "starting", wait_s)
-    )
+    now = await_state(line, lambda now: find(now).get("phase", "starting") != "starting", wait_s)
+    return find(now), answer.get("notes", [])
 
 
 def _is_called(budget: Fields, name: str) -> bool:
@@ -135,19 +161,52 @@ def state() -> Fields:
 
 
 def set_budget(
-    level: str, watts: float | str | None, *, wall: bool = False, wait_s: float = 15.0
+    level: str,
+    watts: float | str | None,
+    *,
+    wall: bool = False,
+    wait_s: float = 15.0,
+    start: datetime | float | str | None = None,
+    until: datetime | float | str | None = None,
+    duration: timedelta | float | str | None = None,
+    ramp: timedelta | float | str | None = None,
+    force: bool = False,
+    dry_run: bool = False,
 ) -> list[Fields]:
     """Set the budget of `cluster`, `group:NAME`, `node:NAME` or `job:NAME`. None removes it.
 
     Returns that level's budgets as `state()` has them, once in force or after `wait_s`.
-    An impossible budget raises `ConfigError`.
+    An impossible budget raises `ConfigError`. `watts` may be a percentage, such as "70%".
+
+    With `start`, `until`, `duration` or `ramp` it sets a window, and the list has that window.
+    `force` cuts paused jobs too. With `dry_run` nothing changes, and the list has each job's watts
+    now and after. A window or a dry run whose limit is out of reach gives a warning.
     """
-    return change_budget(DriverLine(), level, watts, wall, wait_s)
+    timing = window_terms.Timing(start, until, duration, ramp)
+    asked = window_terms.as_command(level, watts, wall, timing, force, dry_run, time.time())
+    answer, now = change_budget(DriverLine(), asked, wait_s)
+    result = answer.get("dry_run") or answer.get("window")
+    if result is None:
+        return budgets_of(now, answer["level"])
+    for text in window_terms.warnings_of(result):
+        warnings.warn(text, stacklevel=2)
+    return list(result["parties"]) if dry_run else [result]
+
+
+def cancel_window(window_id: str) -> None:
+    """Cancel the budget window of this id. Its limit ends at once, with no ramp."""
+    command(DriverLine(), commands.CancelWindow(window_id))
 
 
 def set_mode(job: str, mode: str, *, wait_s: float = 15.0) -> Fields:
-    """Change the mode of the running job of this id or name. Returns the job's state."""
-    return change_mode(DriverLine(), job, mode, wait_s)
+    """Change the mode of the running job of this id or name. Returns the job's state.
+
+    It warns if a change to `observe` ends a budget.
+    """
+    now, ended = change_mode(DriverLine(), job, mode, wait_s)
+    for text in ended:
+        warnings.warn(text, stacklevel=2)
+    return now
 
 
 def pause(job: str) -> None:

@@ -1,6 +1,6 @@
 """An administrator's budgets at work: what is counted, and each tenant's share of it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,8 +10,9 @@ from raypower.arrays import Floats
 from raypower.budget.allocation import Demand, allocate
 from raypower.budget.ledger import Budget, Ledger
 from raypower.budget.limits import Limit
+from raypower.budget.windows import Cut
 from raypower.config import ClusterConfig
-from raypower.coordinator.levels import Level, levels_of
+from raypower.coordinator.levels import Level, is_called, levels_of, under_cuts
 from raypower.coordinator.nodes import NodeState
 from raypower.coordinator.roster import Roster
 from raypower.coordinator.store import Member
@@ -49,6 +50,7 @@ class Administration:
     """Counts every GPU of its members in the ledger, and shares the limits out among tenants.
 
     Its config and its members never change. When either does, a new one takes its place.
+    Windows lower its levels' limits in place, through `set_cuts`.
     """
 
     def __init__(
@@ -72,22 +74,46 @@ class Administration:
         self._places = {device: place for place, device in enumerate(self._devices)}
         self._limits: list[Limit] = []
         self._basis: _Basis | None = None
+        # The GPUs under a limit that cuts paused jobs too.
+        self.forced_devices: frozenset[str] = frozenset()
+        # The nodes that keep their agents, as a cut is near.
+        self._on_notice: set[str] = set()
+        self._cuts: tuple[Sequence[Cut], Sequence[str], Sequence[str]] = ([], [], [])
         for key, member in members.items():
             ledger.expect(key, member.most_w)
-        for level in self.levels:
-            if level.limit_w is not None:
-                places = np.array([self._places[name] for name in level.devices], dtype=np.intp)
-                self._limits.append(Limit(places, level.limit_w))
-                ledger.open(level.key, Budget(level.limit_w, level.devices, lasting=True))
+        self._keep(self.levels)
 
     @property
     def is_simulated(self) -> bool:
         """Budgets are for real GPUs or for simulated ones, never both."""
         return self.config.devices == "simulated"
 
+    @property
+    def places(self) -> Mapping[str, int]:
+        """The number of each GPU, as a demand gives it."""
+        return self._places
+
     def close(self) -> None:
         for level in self.levels:
             self._ledger.close(level.key)
+
+    def levels_named(self, text: str) -> list[Level]:
+        return [level for level in self.levels if is_called(level, text, self.members)]
+
+    def set_cuts(self, cuts: Sequence[Cut], forced: Sequence[str], falling: Sequence[str]) -> None:
+        """The levels in `forced` have forced standing budgets. Those in `falling` await a cut."""
+        if (cuts, forced, falling) == self._cuts:
+            return
+        self._cuts = (cuts, forced, falling)
+        before = self.levels
+        self.levels = under_cuts(before, cuts, self.members)
+        pairs = zip(before, self.levels, strict=True)
+        changed = [new for old, new in pairs if new.limit_w != old.limit_w]
+        if changed:
+            self._keep(changed)
+        forced = [*forced, *(cut.window.level for cut in cuts if cut.window.force)]
+        self.forced_devices = frozenset(n for level in self._named(forced) for n in level.devices)
+        self._on_notice = {key for level in self._named(falling) for key in level.nodes}
 
     def shortfall_w(self, level: Level) -> float:
         return 0.0 if level.limit_w is None else self._ledger.shortfall_w(level.key)
@@ -96,11 +122,12 @@ class Administration:
         self._roster.alive = set(keys)
 
     def needs_agent(self, key: str) -> bool:
-        return self._visits.needs_agent(key)
+        return key in self._on_notice or self._visits.needs_agent(key)
 
     def agents_needed(self, alive: Sequence[str], now_s: float) -> list[str]:
         falls_short = any(map(self.shortfall_w, self.levels))
-        return self._visits.due(alive, falls_short, now_s)
+        due = self._visits.due(alive, falls_short, now_s)
+        return due + [key for key in alive if key in self._on_notice]
 
     def share_out(self, tenants: Sequence[Tenant], now_s: float) -> None:
         """Ask the unmanaged GPUs and these tenants for their demands, and give them shares."""
@@ -129,6 +156,47 @@ class Administration:
         for tenant, demand in demands:
             shares = Shares(limits_of.get(demand, ()), allocation.caps_w[demand.gpus])
             tenant.take_shares(shares, now_s)
+
+    def preview(
+        self,
+        levels: Sequence[Level],
+        tenants: Sequence[Tenant],
+        instead: Mapping[str, Demand],
+        now_s: float,
+    ) -> tuple[dict[str, float], dict[str, Stuck]]:
+        """Each GPU's share under these levels' limits, and why some could go no lower.
+
+        `instead` has demands to take for some tenants, by their ids. No tenant is given anything.
+        """
+        demands: list[tuple[Tenant, Demand]] = []
+        for tenant in [self.unmanaged, *tenants]:
+            demand = instead.get(tenant.id) or tenant.demand(self._places, now_s)
+            if demand:
+                demands.append((tenant, demand))
+        foreground = [demand for _, demand in demands if not demand.is_background]
+        allocation = allocate(self._limits_of(levels), foreground, *self._basis_of(demands).watts)
+        caps_w = dict(zip(self._devices, allocation.caps_w.tolist(), strict=True))
+        return caps_w, self._stuck([demand for _, demand in demands])
+
+    def _keep(self, changed: Sequence[Level]) -> None:
+        """Have the ledger keep these levels' limits, and the watts shared out afresh."""
+        for level in changed:
+            if level.limit_w is None:
+                self._ledger.close(level.key)
+            else:
+                self._ledger.open(level.key, Budget(level.limit_w, level.devices, lasting=True))
+        self._limits = self._limits_of(self.levels)
+        self._basis = None
+
+    def _limits_of(self, levels: Sequence[Level]) -> list[Limit]:
+        return [
+            Limit(np.array([self._places[n] for n in level.devices], dtype=np.intp), level.limit_w)
+            for level in levels
+            if level.limit_w is not None
+        ]
+
+    def _named(self, texts: Collection[str]) -> list[Level]:
+        return [level for text in set(texts) for level in self.levels_named(text)]
 
     def _basis_of(self, demands: Sequence[tuple[Tenant, Demand]]) -> _Basis:
         # A GPU that no tenant can move stays at what the ledger counts.

@@ -16,11 +16,12 @@ from raypower.coordinator.membership import Census
 from raypower.coordinator.metering import Metering
 from raypower.coordinator.nodes import SILENCE_S, NodeState
 from raypower.coordinator.saved_state import SavedState
+from raypower.coordinator.schedule import Schedule
 from raypower.coordinator.store import Member, Saved, Store
 from raypower.coordinator.tenants.tenant import Tenant
 from raypower.coordinator.tenants.training.job import DRIVER_SILENCE_S, Job
 from raypower.protocol.grants import HEARTBEAT_S, Grant, Seat
-from raypower.protocol.ids import NodeKey, Owner, loan_id, node_label
+from raypower.protocol.ids import LevelName, NodeKey, Owner, loan_id, node_label
 from raypower.protocol.messages import Changes, Heartbeat, JobSpec, Reply
 from raypower.report.history.entries import BudgetChange
 
@@ -28,6 +29,7 @@ _ENDED_JOBS_KEPT = 50
 _CHANGED_JOBS_KEPT = 200
 _PAST_BUDGET_IDS_KEPT = 64
 _BUDGET_CHANGES_KEPT = 10_000
+_GROUP_LABEL = ClusterConfig().group_label
 _FORGET_AFTER_S = ClusterConfig().forget_after_s
 # An agent that has missed two heartbeats may be dead, and its keeper with it.
 _OVERDUE_S = 2.5 * HEARTBEAT_S
@@ -73,10 +75,16 @@ class Arbiter:
         self._under_unknown_budgets: set[str] = set()
         self.disk.try_to_save()
         config = ClusterConfig(**self.saved.cluster)
+        self.schedule = Schedule(self.disk, wall_clock, self._note_budget)
         self._administer(config)
         cause = self.disk.unreadable or "it was called for, or restarted"
         change_log.note("a coordinator started", cause)
-        change_log.note_limits(ClusterConfig(), config, "it was saved")
+        for level, change in change_log.changed_limits(ClusterConfig(), config).items():
+            change_log.note_budget(level, change, "it was saved")
+
+    @property
+    def ticked_s(self) -> float:
+        return self._ticked_s
 
     @property
     def saved(self) -> Saved:
@@ -100,20 +108,36 @@ class Arbiter:
                 self._jobs.pop(old.id).end_attempt(now_s)
             changes = self.saved.jobs.get(spec.id) or Changes()
             self._jobs[spec.id] = Job(spec, changes, self.ledger, self.disk.warm_starts, now_s)
+            self.schedule.limit_job(self._jobs[spec.id], self.administration, now_s)
         return self._jobs[spec.id]
 
     def change_job(
-        self, job: Job, changes: Changes, cause: str, now_s: float, insist: bool = False
+        self,
+        job: Job,
+        changes: Changes,
+        cause: str,
+        now_s: float,
+        insist: bool = False,
+        **fields: Any,
     ) -> None:
-        """The changes to running jobs are all kept. Of the others, only the latest are."""
+        """The changes to running jobs are all kept. Of the others, only the latest are.
+
+        `fields` are saved along with them.
+        """
         others = [job_id for job_id in self.saved.jobs if job_id != job.id]
         running = {other.id for other in self._jobs.values() if not other.driver.outcome}
         ended = [job_id for job_id in others if job_id not in running]
         dropped = set(ended[:-_CHANGED_JOBS_KEPT])
         kept = {job_id: self.saved.jobs[job_id] for job_id in others if job_id not in dropped}
         save = self.disk.insist if insist else self.disk.save
-        save(jobs=kept | {job.id: changes})
+        save(jobs=kept | {job.id: changes}, **fields)
+        before = job.config
         job.on_changes(changes, cause, now_s)
+        change = change_log.changed_job_limit(before, job.config)
+        if change:
+            level = str(LevelName("job", job.id))
+            self.budget_changes.append(BudgetChange(self.wall_clock(), level, change, cause))
+        self.follow_windows(now_s)
 
     # Heartbeats
 
@@ -131,6 +155,7 @@ class Arbiter:
         for group in heartbeat.groups:
             job = self.job(group.job, now_s)
             if job.has_driver or now_s >= self._drivers_awaited_s:
+                job.on_energy(self.metering.tallies.get((job.id, node.is_simulated)))
                 reply.assignments[group.attempt] = job.on_workers(node, group, now_s)
                 tenants.append(job)
         administration = self.administration
@@ -142,7 +167,6 @@ class Arbiter:
             reply.inventory = administration.config.simulated_gpus if node.is_simulated else 0
             reply.adopt = administration.unmanaged.to_adopt(node)
         if heartbeat.report:
-            self.metering.on_report(node, heartbeat.groups, administration is not None)
             reply.grant = self._grant(node, tenants)
         elif heartbeat.keeper_error:
             reply.grant = self.ledger.latest(node.key)
@@ -163,12 +187,19 @@ class Arbiter:
             self._under_unknown_budgets.add(node.key)
         standings = node.standings(self.ledger.budget_id)
         self.ledger.on_report(node.key, heartbeat.number, heartbeat.report.acknowledged, standings)
+        self._meter(node, heartbeat)
         self.disk.watched.pop(node.key, None)
         held_w = node.held_for_jobs()
         if held_w:
             gpus_w = {name: w for name, w in held_w.items() if name != loan_id(node.key)}
             member = Member(host=node.host, group=None, most_w=gpus_w, node=node.key)
             self.disk.watched[node.key] = member
+
+    def _meter(self, node: NodeState, heartbeat: Heartbeat) -> None:
+        member = self.saved.members.get(node.key)
+        label = self.administration.config.group_label if self.administration else _GROUP_LABEL
+        group = member.group if member else membership.group_of(node, self.census or {}, label)
+        self.metering.on_report(node, heartbeat.groups, group, is_member=member is not None)
 
     def _grant(self, node: NodeState, tenants: list[Tenant]) -> Grant:
         wanted_w: dict[Seat, float] = {}
@@ -189,6 +220,7 @@ class Arbiter:
         self._ticked_s = now_s
         for job in self._jobs.values():
             job.tick(now_s)
+        self.follow_windows(now_s)
         self._note_unknown_budgets()
         self.disk.catch_up()
         if self.census is None:
@@ -204,6 +236,10 @@ class Arbiter:
                 administration.share_out(self.tenants(), now_s)
             needed += administration.agents_needed(alive, now_s)
         return list(dict.fromkeys(needed))
+
+    def follow_windows(self, now_s: float) -> None:
+        """Give every level and job the limit that applies now."""
+        self.schedule.tick(self.administration, self._jobs, now_s)
 
     def awaited(self) -> list[str]:
         """The nodes that should be members, and have not yet listed their GPUs."""
@@ -243,13 +279,17 @@ class Arbiter:
     def end_budgets(self, cause: str) -> None:
         """It works with a full disk. Each member counts as departed until it has been restored."""
         state_dir = self.saved.cluster.get("state_dir")
+        windows = self.saved.windows
         self.disk.insist_or_erase(
             budget_id=None,
             past_budget_ids=self._budget_ids_before(None),
             cluster={"state_dir": state_dir} if state_dir else {},
             members={},
+            windows=[],
+            forced=[],
             departed=membership.still_departed(self._departed_with(self.saved.members), ()),
         )
+        self.schedule.note_cancelled(windows, cause)
         self._follow_budgets(ClusterConfig(), cause)
 
     @property
@@ -264,7 +304,8 @@ class Arbiter:
 
     def _follow_budgets(self, config: ClusterConfig, cause: str) -> None:
         before = self.administration.config if self.administration else ClusterConfig()
-        change_log.note_limits(before, config, cause)
+        for level, change in change_log.changed_limits(before, config).items():
+            self._note_budget(level, change, cause)
         # Just after the last tick, so that a node heard at that very time is asked again too.
         self._limits_changed_s = self._ticked_s + 1e-3
         if self.saved.budget_id != self.ledger.budget_id:
@@ -277,6 +318,10 @@ class Arbiter:
                 if node.budget_id in self._ended_budget_ids:
                     node.leave_budgets()
         self._administer(config)
+
+    def _note_budget(self, level: str, change: str, cause: str) -> None:
+        change_log.note_budget(level, change, cause)
+        self.budget_changes.append(BudgetChange(self.wall_clock(), level, change, cause))
 
     def _administer(self, config: ClusterConfig) -> None:
         """Put a new administration in place, for this config and the saved members."""
@@ -291,6 +336,7 @@ class Arbiter:
             self.administration = Administration(
                 config, self.saved.members, self.nodes, self.ledger, self._limits_changed_s
             )
+            self.schedule.limit_levels(self.administration)
 
     # Nodes that join and leave
 

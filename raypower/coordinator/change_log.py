@@ -4,7 +4,7 @@ import logging
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
-from raypower.config import ClusterConfig, LevelConfig
+from raypower.config import ClusterConfig, Config, LevelConfig
 
 FILE = "raypower-changes.log"
 
@@ -28,12 +28,28 @@ def note(change: str, cause: str) -> None:
     _log.info("".join(c if c.isprintable() else repr(c)[1:-1] for c in line))
 
 
-def note_limits(before: ClusterConfig, after: ClusterConfig, cause: str) -> None:
+def note_budget(level: str, change: str, cause: str) -> None:
+    note(f"budget of {level}: {change}", cause)
+
+
+def changed_limits(before: ClusterConfig, after: ClusterConfig) -> dict[str, str]:
+    """Each level whose limit has changed, and that change in words."""
     old = limits_of(before)
     new = limits_of(after)
-    for level in old | new:
-        if old.get(level) != new.get(level):
-            note(f"budget of {level}: {old.get(level, 'none')} -> {new.get(level, 'none')}", cause)
+    return {
+        level: f"{old.get(level, 'none')} -> {new.get(level, 'none')}"
+        for level in old | new
+        if old.get(level) != new.get(level)
+    }
+
+
+def changed_job_limit(before: Config, after: Config) -> str | None:
+    """The change of a job's budget in words, if there is one. Observe mode keeps no budget."""
+    old, new = (
+        f"{config.budget_w:g} W" if config.budget_w and config.mode != "observe" else "none"
+        for config in (before, after)
+    )
+    return None if old == new else f"{old} -> {new}"
 
 
 def limits_of(config: ClusterConfig) -> dict[str, str]:

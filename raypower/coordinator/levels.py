@@ -1,9 +1,10 @@
 """The levels of an administrator's budget tree: the cluster, its groups and its nodes."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+from raypower.budget.windows import Cut
 from raypower.config import ClusterConfig, ConfigError, LevelConfig, given
 from raypower.coordinator.store import Member
 from raypower.protocol.ids import LevelName
@@ -14,13 +15,17 @@ _SHORTEST_ID = 6
 
 @dataclass(frozen=True, eq=False)
 class Level:
-    """`limit_w` is in GPU watts. `overhead_w` is what its nodes draw besides, if that is stated."""
+    """`limit_w` applies now, and `standing_w` outside any window. Both are in GPU watts.
+
+    `overhead_w` is what its nodes draw besides, if that is stated.
+    """
 
     kind: LevelKind
     name: str | None
     nodes: list[str]
     devices: list[str]
     limit_w: float | None
+    standing_w: float | None
     overhead_w: float | None
 
     @property
@@ -41,7 +46,7 @@ def levels_of(config: ClusterConfig, members: Mapping[str, Member]) -> list[Leve
             else level_config.budget_w
         )
         devices = dict.fromkeys(device for node in nodes for device in members[node].most_w)
-        return Level(kind, name, nodes, list(devices), limit_w, overhead_w)
+        return Level(kind, name, nodes, list(devices), limit_w, limit_w, overhead_w)
 
     groups: dict[str, list[str]] = {name: [] for name in config.groups}
     for node, member in members.items():
@@ -52,6 +57,30 @@ def levels_of(config: ClusterConfig, members: Mapping[str, Member]) -> list[Leve
         *(level("group", n, config.groups.get(n, LevelConfig()), own) for n, own in groups.items()),
         *(level("node", n, _node_config(config, n, m), [n]) for n, m in members.items()),
     ]
+
+
+def under_cuts(
+    levels: Sequence[Level], cuts: Sequence[Cut], members: Mapping[str, Member]
+) -> list[Level]:
+    """Each level with the lowest limit that applies to it."""
+
+    def lowest_w(level: Level) -> float | None:
+        limits_w = [] if level.standing_w is None else [level.standing_w]
+        for cut in cuts:
+            if is_called(level, cut.window.level, members):
+                limits_w.append(cut.limit_w(level.standing_w, level.overhead_w))
+        return min(limits_w, default=None)
+
+    return [replace(level, limit_w=lowest_w(level)) for level in levels]
+
+
+def is_called(level: Level, text: str, members: Mapping[str, Member]) -> bool:
+    """`text` is as users write it. A host's name may stand for several Ray nodes."""
+    kind, name = LevelName.parse(text)
+    if kind == level.kind == "node":
+        [node] = level.nodes
+        return is_named(name, node, members[node])
+    return text == level.key
 
 
 def is_named(name: str, node: str, member: Member) -> bool:

@@ -58,6 +58,8 @@ class Saved(Struct, kw_only=True, frozen=True):
     jobs: dict[str, Changes] = {}
     # The budget windows that have not yet ended.
     windows: list[Window] = []
+    # The levels whose standing budgets were set with `--force`, and are not yet in force.
+    forced: list[str] = []
     # By a job's name and settings.
     warm_starts: dict[str, WarmStart] = {}
     # The first release's warm starts. They are not used, as their settings are not known.
@@ -90,6 +92,11 @@ class SavedFile:
         self._home = DurableFile(home / _FILE)
         self._former = [DurableFile(folder / _FILE) for folder in former_homes]
         self._file = self._home
+
+    @property
+    def folder(self) -> Path:
+        """Where the state is now."""
+        return self._file.path.parent
 
     @property
     def is_current(self) -> bool:

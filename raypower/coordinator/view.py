@@ -12,6 +12,7 @@ from raypower.coordinator.levels import strays
 from raypower.coordinator.tenants.training import status
 from raypower.coordinator.tenants.training.attempt import Attempt
 from raypower.coordinator.tenants.training.job import Job
+from raypower.coordinator.window_view import describe_windows
 from raypower.protocol.ids import node_label
 from raypower.protocol.state import SCHEMA, Findings, GpuState, JobState, State
 
@@ -31,6 +32,7 @@ def describe(arbiter: Arbiter, now_s: float) -> State:
             "warnings": _warnings(arbiter, now_s),
         },
         "budgets": cluster_budgets(arbiter),
+        "windows": describe_windows(arbiter),
         "jobs": [describe_job(job, now_s) for job in arbiter.jobs()],
     }
 

@@ -16,6 +16,8 @@ class Command(Struct, frozen=True, forbid_unknown_fields=True):
     """One with an unknown field is refused: to pass over that would do what was not asked."""
 
     verb: ClassVar[str]
+    # Fields that an earlier coordinator does not know. They are sent only if they are true.
+    added: ClassVar[tuple[str, ...]] = ()
 
 
 class Up(Command, frozen=True):
@@ -33,9 +35,35 @@ class SetBudget(Command, frozen=True):
     """`watts` is as the user wrote it, or None for no limit. `wall` is any truth value."""
 
     verb = "budget"
+    added = ("force", "dry_run")
     level: str
     watts: Any
     wall: Any = False
+    force: bool = False
+    dry_run: bool = False
+
+
+class SetWindow(Command, frozen=True):
+    """As `SetBudget`, for some time. With no `from_s`, its ramp down begins now.
+
+    Times are in Unix seconds. `for_s` is the time from `from_s` to the end.
+    """
+
+    verb = "budget-window"
+    level: str
+    watts: Any
+    wall: bool = False
+    from_s: float | None = None
+    until_s: float | None = None
+    for_s: float | None = None
+    ramp_s: float = 0.0
+    force: bool = False
+    dry_run: bool = False
+
+
+class CancelWindow(Command, frozen=True):
+    verb = "cancel-window"
+    id: str
 
 
 class SetMode(Command, frozen=True):
@@ -76,12 +104,18 @@ class Doctor(Command, frozen=True):
 
 
 class Energy(Command, frozen=True):
-    """Query the energy history. Times are in Unix seconds."""
+    """Query the energy history. Times are in Unix seconds.
+
+    `utc_offsets` is the client's zone: each time at which its offset changes, with the new offset.
+    `level` asks for that level's limit, caps and draw over time too.
+    """
 
     verb = "energy"
     since_s: float | None = None
     until_s: float | None = None
     by: str = "job"
+    utc_offsets: list[tuple[float, int]] = []
+    level: str | None = None
 
 
 class Identify(Command, frozen=True):
@@ -94,7 +128,8 @@ _BY_VERB = {kind.verb: kind for kind in Command.__subclasses__()}
 
 
 def as_request(command: Command) -> dict[str, Any]:
-    arguments = msgspec.structs.asdict(command)
+    fields = msgspec.structs.asdict(command)
+    arguments = {key: value for key, value in fields.items() if value or key not in command.added}
     return {"protocol": PROTOCOL, "verb": command.verb, "arguments": arguments}
 
 

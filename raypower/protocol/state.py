@@ -10,6 +10,7 @@ JobPhase = (
     | Outcome
 )
 LevelKind = Literal["cluster", "group", "node", "job"]
+WindowPhase = Literal["scheduled", "ramping-down", "holding", "ramping-up"]
 
 # `from` is no name that a class can give a field.
 Loan = TypedDict("Loan", {"from": str, "to": str, "watts": float})
@@ -29,6 +30,20 @@ class BudgetState(TypedDict):
     shortfall_w: float
     why: list[str]
     loans: list[Loan]
+
+
+class WindowState(TypedDict):
+    id: str
+    level: str
+    limit_w: float
+    wall_limit_w: float | None
+    from_s: float
+    until_s: float | None
+    ramp_s: float
+    force: bool
+    phase: WindowPhase
+    shortfall_w: float
+    why: list[str]
 
 
 class GpuState(TypedDict):
@@ -61,6 +76,7 @@ class Straggler(TypedDict):
 
 class Diagnosis(TypedDict):
     summary: str
+    finding: str
     stragglers: list[Straggler]
     heavy_stage: int | None
     gains: dict[str, Any] | None
@@ -120,8 +136,9 @@ class State(TypedDict):
     schema: int
     coordinator: CoordinatorState | None
     budgets: list[BudgetState]
+    windows: list[WindowState]
     jobs: list[JobState]
 
 
 def no_coordinator() -> State:
-    return {"schema": SCHEMA, "coordinator": None, "budgets": [], "jobs": []}
+    return {"schema": SCHEMA, "coordinator": None, "budgets": [], "windows": [], "jobs": []}

@@ -16,3 +16,13 @@ class Window(Struct, kw_only=True, frozen=True):
     from_s: float
     until_s: float | None = None
     ramp_s: float = 0.0
+    # Whether it cuts paused jobs too.
+    force: bool = False
+    # When it was set. Its ramp down begins no earlier.
+    set_s: float = 0.0
+    # The sum of the level's caps as found. The ramps go no higher.
+    found_w: float | None = None
+    # For a limit that was given at the wall: what the level's nodes then drew besides their GPUs.
+    overhead_w: float | None = None
+    # When it took its latest step down, or None if it has not begun.
+    reached_s: float | None = None

@@ -1,5 +1,6 @@
 """One `fit()`, across its attempts, as a tenant. `lifecycle.py` has its states."""
 
+import math
 from collections import deque
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -13,15 +14,18 @@ from raypower.budget.ledger import Ledger
 from raypower.config import Config, ConfigError
 from raypower.control import Gpu
 from raypower.coordinator import change_log
+from raypower.coordinator.metering import Tally
 from raypower.coordinator.nodes import NodeState
 from raypower.coordinator.tenants.tenant import UNLIMITED, Shares
 from raypower.coordinator.tenants.training import lifecycle
 from raypower.coordinator.tenants.training.attempt import Attempt
+from raypower.coordinator.tenants.training.forced_cut import ForcedCut
 from raypower.coordinator.tenants.training.lifecycle import Event, State
 from raypower.coordinator.tenants.training.obstacles import find_obstacle
 from raypower.coordinator.tenants.training.steering import CapChange, Start, Steering
 from raypower.coordinator.tenants.training.warm_starts import WarmStarts
 from raypower.measure.lateness import MeasuredStep
+from raypower.measure.saving import Saving
 from raypower.measure.window import StepWindow
 from raypower.protocol.grants import Seat
 from raypower.protocol.ids import Owner
@@ -69,13 +73,22 @@ class Job:
         self.steering: Steering | None = None
         self.restarts = 0
         self.decisions: deque[DecisionState] = deque(maxlen=_DECISIONS_KEPT)
+        self.energy = Tally()
+        self._recorded_j = 0.0
         self.recorder = Recorder()
         self.driver = Announcement(job=spec)
+        self.ticked_s = now_s
         self.driver_heard_s = now_s
         self.has_driver = False
         # Why this release cannot use the job's settings, if it cannot.
         self.unusable: str | None = None
         self._last_proof: dict[str, Any] | None = None
+        # What its earlier steerings saved.
+        self._past_saving = Saving()
+        # The lowest limit of its windows that apply now.
+        self._window_w = math.inf
+        self._forced_cut: ForcedCut | None = None
+        self._has_stale_shares = False
         self._ledger = ledger
         self._warm_starts = warm_starts
         self._past_attempts: deque[str] = deque(maxlen=_PAST_ATTEMPTS_KEPT)
@@ -95,7 +108,8 @@ class Job:
     @property
     def saving(self) -> dict[str, Any] | None:
         """What its attempts have saved under this coordinator, or None if that is not known."""
-        return None
+        current = self.steering.saving if self.steering else Saving()
+        return self._past_saving.plus(current).fields()
 
     def outcome(self, now_s: float) -> Outcome | None:
         """How it ended, if it has. A killed driver says nothing, so its silence must."""
@@ -115,7 +129,9 @@ class Job:
 
     @property
     def has_shares(self) -> bool:
-        return self.steering is not None and self.steering.has_shares
+        if self._cut:
+            return self._cut.has_shares
+        return self.steering is not None and self.steering.has_shares and not self._has_stale_shares
 
     def devices(self) -> Collection[str]:
         if self.attempt is None or self.state is State.ATTEMPT_ENDED:
@@ -123,17 +139,23 @@ class Job:
         return [rank.device_id for rank in self.attempt.ranks.values() if rank.device_id]
 
     def demand(self, places: Mapping[str, int], now_s: float) -> Demand | None:
-        steering = self._unfrozen_steering
+        steering = self._cut or self._unfrozen_steering
         return steering.demand(places) if steering else None
 
     def take_shares(self, shares: Shares, now_s: float) -> None:
         steering = self._unfrozen_steering
+        # What a forced cut is given, the controller does not hear of.
+        self._has_stale_shares = steering is None
         if steering:
             self._record(steering.take_shares(shares.limits), now_s)
+        elif self._cut:
+            self._record(self._cut.take_shares(shares.caps_w), now_s)
 
     def wanted_w(self, node: NodeState) -> dict[Seat, float]:
         steering = self._unfrozen_steering
         ranks = self.attempt.ranks_just_heard(node) if self.attempt else None
+        if self._cut and ranks:
+            return self._cut.wanted_w(ranks)
         return steering.wanted_w(node.key, ranks) if steering and ranks else {}
 
     # What happens to it
@@ -144,6 +166,13 @@ class Job:
         self.has_driver = True
         if announcement.outcome:
             self.end_attempt(now_s)
+
+    def on_energy(self, tally: Tally | None) -> None:
+        """The record's count only rises, so a correction downwards waits for later energy."""
+        if tally:
+            self.energy = tally
+            self.recorder.add_energy(max(0.0, tally.energy_j - self._recorded_j))
+            self._recorded_j = max(tally.energy_j, self._recorded_j)
 
     def on_workers(self, node: NodeState, group: WorkerGroup, now_s: float) -> Assignment:
         """Take the news of its workers on one node. Returns what that node is to do for them."""
@@ -158,7 +187,6 @@ class Job:
             self.end_attempt(now_s)
         elif self.state in lifecycle.HOLDING:
             self._seek_control(attempt, node, group, now_s)
-        self.recorder.add_energy(attempt.meter.take_j())
         for step in steps:
             self._on_step(attempt, step, now_s)
         if self.recorder.is_overdue(now_s):
@@ -176,6 +204,7 @@ class Job:
         asks_afresh = changes.turn != self.changes.turn
         self.changes = changes
         self._configure()
+        self._forced_cut = self._cut
         for term, value in self._terms().items():
             if value != terms_before[term]:
                 change_log.note(f"{term} of {self._label}: {terms_before[term]} -> {value}", cause)
@@ -185,15 +214,38 @@ class Job:
         elif self.steering and self.attempt and has_new_mode:
             keeps_caps = {before.mode, self.config.mode} == _MODES_WITH_SAME_CAPS
             start = Start(self.steering.tuned_w if keeps_caps else None)
-            self.steering.close()
+            self._close_steering(self.steering)
             self._steer(self.attempt, start, now_s)
         elif self.steering and self.config.budget_w != before.budget_w:
-            self.steering.set_budget(self.config)
+            self.steering.set_budget(self.config, self._window_w)
         steering = self._unfrozen_steering
         if steering:
             self._record(steering.commit_caps("the job's settings have changed"), now_s)
 
+    def set_window(self, limit_w: float, now_s: float) -> None:
+        """The lowest limit of its windows that apply now, which is infinite if none does."""
+        if limit_w == self._window_w:
+            return
+        self._window_w = limit_w
+        if self.steering:
+            self.steering.set_budget(self.config, limit_w)
+        steering = self._unfrozen_steering
+        if steering:
+            self._record(steering.commit_caps("a window has changed its budget"), now_s)
+
+    def follow_force(self, is_own_forced: bool, devices: frozenset[str], now_s: float) -> None:
+        """While it is paused, only a forced budget cuts it: its own, or one over these GPUs."""
+        if not (self.is_frozen and self.steering and self.attempt):
+            return
+        if self._cut is None and (is_own_forced or not devices.isdisjoint(self.devices())):
+            held_w = self.attempt.held_w()
+            if len(held_w) == len(self.steering.gpus):
+                self._forced_cut = ForcedCut(self.steering, held_w)
+        if self._cut:
+            self._record(self._cut.follow_limits(is_own_forced, devices, now_s), now_s)
+
     def tick(self, now_s: float) -> None:
+        self.ticked_s = now_s
         # Silence alone ends nothing: the job may well be running, under its budget.
         was_killed = self.outcome(now_s) and self.steering and self.steering.is_let_go
         steering = self._unfrozen_steering
@@ -275,6 +327,8 @@ class Job:
         except ConfigError as error:
             self._give_up_control(attempt, str(error), now_s)
             return
+        if self._window_w < math.inf:
+            self.steering.set_budget(self.config, self._window_w)
         self._on(Event.GPUS_HELD, now_s)
         # With no administrator, nobody else would give it shares.
         if self._ledger.budget_id is None:
@@ -298,17 +352,27 @@ class Job:
         if self.steering is None:
             return
         self._last_proof = self.steering.proof or self._last_proof
-        self.steering.close()
-        self.steering = None
+        self._close_steering(self.steering)
         fate = "pass to the cluster" if self._ledger.budget_id else "go back as found"
         change_log.note(f"{self._label} is no longer steered, and its caps {fate}", why)
         self._note(f"the caps {fate}: {why}", None, now_s)
+
+    def _close_steering(self, steering: Steering) -> None:
+        self._past_saving = self._past_saving.plus(steering.saving)
+        steering.close()
+        self.steering = None
 
     # The rest
 
     @property
     def _unfrozen_steering(self) -> Steering | None:
         return None if self.is_frozen else self.steering
+
+    @property
+    def _cut(self) -> ForcedCut | None:
+        """A forced cut lasts until the job is resumed, or is steered afresh."""
+        cut = self._forced_cut
+        return cut if cut and self.is_frozen and cut.steering is self.steering else None
 
     @property
     def _baseline_w(self) -> Floats | None:

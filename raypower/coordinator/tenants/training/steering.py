@@ -1,5 +1,6 @@
 """An attempt under control: its controller, its own budgets in the ledger, and its caps."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,8 +20,10 @@ from raypower.coordinator.store import WarmStart
 from raypower.coordinator.tenants.training.cpu_loans import CpuLoans
 from raypower.measure import kinds
 from raypower.measure.lateness import MeasuredStep
+from raypower.measure.saving import Saving
+from raypower.measure.saving_meter import LONG_STEP_S
 from raypower.measure.signals import Signal
-from raypower.protocol.grants import Seat
+from raypower.protocol.grants import HEARTBEAT_S, Seat
 from raypower.protocol.ids import loan_id
 from raypower.protocol.keeper import Hold
 
@@ -68,6 +71,10 @@ class Steering:
         self._signal = Signal(kinds.PER_GPU)
         self.loans = CpuLoans(owner, config, nodes, self._controller.bounds.nodes)
         self._wanted_w: Floats | None = None
+        self._has_long_steps = False
+        self._power_due_s = 0.0
+        # The lowest limit of the job's windows that apply now.
+        self._window_w = math.inf
         self._open_budgets()
 
     def close(self) -> None:
@@ -89,12 +96,20 @@ class Steering:
         return self._controller.baseline_w
 
     @property
+    def floor_w(self) -> Floats:
+        return np.maximum([gpu.min_w for gpu in self.gpus], self._config.min_cap_w or 0.0)
+
+    @property
     def unspent_slowdown(self) -> float:
         return self._controller.unspent_slowdown
 
     @property
     def proof(self) -> dict[str, Any] | None:
         return self._controller.proof
+
+    @property
+    def saving(self) -> Saving:
+        return self._controller.saving
 
     @property
     def is_let_go(self) -> bool:
@@ -118,6 +133,27 @@ class Steering:
         """None while the tree lacks one of its GPUs."""
         own = np.array([places.get(gpu.id, -1) for gpu in self.gpus])
         return self._controller.demand(own) if own.min() >= 0 else None
+
+    def demand_between(
+        self, places: Mapping[str, int], least_w: Floats, most_w: Floats
+    ) -> Demand | None:
+        """As `demand`, for caps that the controller does not choose."""
+        own = np.array([places.get(gpu.id, -1) for gpu in self.gpus])
+        if own.min() < 0:
+            return None
+        return Demand(
+            gpus=own,
+            floor_w=least_w,
+            wish_w=most_w,
+            most_w=most_w,
+            priority=self._config.priority,
+            guaranteed_w=self._config.min_budget_w or 0.0,
+        )
+
+    def unreachable_w(self, now_s: float) -> dict[int, float]:
+        """By rank, what the ledger counts for each GPU whose cap cannot be moved now."""
+        lost_w, silent_w = self._lost_and_silent_w(now_s)
+        return lost_w | silent_w
 
     def wanted_w(self, key: str, ranks: Iterable[int]) -> dict[Seat, float]:
         caps_w = self._wanted_w
@@ -184,12 +220,14 @@ class Steering:
         if not self.has_shares:
             return None
         self.loans.on_step(step)
+        self._has_long_steps = step.sample.step_s > LONG_STEP_S
         decision = self._controller.observe_step(step)
         self._advisor.see(step.sample.step_s, self.tuned_w)
         return self._want(decision.caps_w, decision.reason) if decision else None
 
     def tick(self, now_s: float) -> CapChange | None:
         """Follow what the nodes have reported."""
+        self._pass_on_power(now_s)
         if self._controller.pin(self._immovable_w(now_s)):
             return self.commit_caps("the GPUs whose caps cannot be moved have changed")
         if self.loans.update_held():
@@ -203,10 +241,15 @@ class Steering:
         had_moved = self._controller.untune()
         return self.commit_caps(f"back to the baseline: {why}") if had_moved else None
 
-    def set_budget(self, config: Config) -> None:
+    def set_budget(self, config: Config, window_w: float) -> None:
         """The caps follow at the next `commit_caps`, which for a paused job is when it resumes."""
-        self._controller.set_bounds(budget_w=config.budget_w)
+        budget_w = config.budget_w
+        if window_w < Bounds(config, self.gpus).budget_w:
+            # A job that has grown may no longer fit its window. It then goes as low as it can.
+            budget_w = max(window_w, float(self.floor_w.sum()), config.min_budget_w or 0.0)
+        self._controller.set_bounds(budget_w=budget_w)
         self._config = config
+        self._window_w = window_w
         self._open_budgets()
 
     def commit_caps(self, reason: str) -> CapChange | None:
@@ -221,8 +264,7 @@ class Steering:
         self._wanted_w = wanted_w
         return CapChange(wanted_w, reason)
 
-    def _immovable_w(self, now_s: float) -> dict[int, float]:
-        """Silence changes nothing, unless a cut is due that the silent GPUs cannot take."""
+    def _lost_and_silent_w(self, now_s: float) -> tuple[dict[int, float], dict[int, float]]:
         lost_w: dict[int, float] = {}
         silent_w: dict[int, float] = {}
         for key, ranks in self._controller.bounds.nodes.items():
@@ -235,6 +277,18 @@ class Steering:
                     lost_w[rank] = self._ledger.counted_w(name, lasting=False)
                 elif hold and is_silent:
                     silent_w[rank] = self._ledger.counted_w(name, lasting=False)
+        return lost_w, silent_w
+
+    def _pass_on_power(self, now_s: float) -> None:
+        """The reading that comes with a long step shows only its end, where GPUs wait."""
+        if self._has_long_steps and now_s >= self._power_due_s:
+            self._power_due_s = now_s + HEARTBEAT_S / 2
+            power_w = [self._nodes[gpu.node].device(gpu.id).telemetry.power_w for gpu in self.gpus]
+            self._controller.observe_power(np.array(power_w, dtype=float))
+
+    def _immovable_w(self, now_s: float) -> dict[int, float]:
+        """Silence changes nothing, unless a cut is due that the silent GPUs cannot take."""
+        lost_w, silent_w = self._lost_and_silent_w(now_s)
         if not silent_w:
             return lost_w
         were_pinned = not silent_w.keys().isdisjoint(self._controller.pinned_w)
@@ -249,7 +303,7 @@ class Steering:
         """The CPUs count in each at minus what they lend, so the ledger orders their writes too."""
         self.close()
         own = Bounds(self._config, self.gpus)
-        self.budgets = {None: Limit(np.arange(len(self.gpus)), own.budget_w)}
+        self.budgets = {None: Limit(np.arange(len(self.gpus)), min(own.budget_w, self._window_w))}
         for node_key, limit_w in own.node_budgets_w.items():
             self.budgets[node_key] = Limit(own.nodes[node_key], limit_w)
         self.loans.update_held()

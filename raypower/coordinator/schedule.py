@@ -1,0 +1,176 @@
+"""The budget windows at work: which of them apply now, and what that means for each level."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from raypower import times
+from raypower.budget import windows
+from raypower.budget.windows import Cut
+from raypower.config import ConfigError
+from raypower.coordinator.administration import Administration
+from raypower.coordinator.saved_state import SavedState
+from raypower.coordinator.tenants.training.job import Job
+from raypower.protocol.ids import LevelName
+from raypower.protocol.windows import Window
+
+# An idle node has no agent. One is started this long before a cut, which is time enough to find
+# that the node does not answer, and for the others to make up its part.
+_NOTICE_S = 60.0
+# A job that has not been heard of for this long has been killed, and its windows end.
+_JOB_GONE_S = 900.0
+_CLOCK = "its time has come"
+
+
+class Schedule:
+    """The windows themselves are in the saved state, so the next coordinator goes on with them.
+
+    `tick` reads the clock. Nothing else moves a window on, and nothing here moves a cap: a window
+    only changes the limits that the ledger keeps.
+    """
+
+    def __init__(
+        self,
+        disk: SavedState,
+        wall_clock: Callable[[], float],
+        note: Callable[[str, str, str], None],
+    ) -> None:
+        """`note` takes a level, a change in words, and its cause."""
+        self._disk = disk
+        self._wall_clock = wall_clock
+        self._note = note
+        self._cuts: list[Cut] = []
+        # The levels whose limits are about to fall.
+        self._falling: list[str] = []
+        # Since when each job that has a window, or a forced cut, has not been heard of.
+        self._missed_s: dict[str, float] = {}
+        self._read_clock()
+
+    @property
+    def windows(self) -> list[Window]:
+        return self._disk.saved.windows
+
+    def cuts_at(self, time_s: float) -> list[Cut]:
+        cuts = (Cut(window, windows.depth(window, time_s)) for window in self.windows)
+        return [cut for cut in cuts if cut.depth]
+
+    def add(self, window: Window, cause: str) -> None:
+        self._disk.save(windows=[*self.windows, window])
+        self._note(window.level, f"window {window.id} is set: {_terms(window)}", cause)
+
+    def cancel(self, window_id: str, cause: str) -> Window:
+        window = next((window for window in self.windows if window.id == window_id), None)
+        if window is None:
+            listed = ", ".join(window.id for window in self.windows) or "none"
+            raise ConfigError(f"no window has the id {window_id!r}; there are: {listed}")
+        self._disk.save(windows=[other for other in self.windows if other is not window])
+        self.note_cancelled([window], cause)
+        return window
+
+    def end_all(self, cause: str) -> None:
+        """It works with a full disk."""
+        self._drop(self.windows, cause, forced=[])
+
+    def note_cancelled(self, cancelled: list[Window], cause: str) -> None:
+        for window in cancelled:
+            self._note(window.level, f"window {window.id} is cancelled", cause)
+
+    def tick(self, tree: Administration | None, jobs: Mapping[str, Job], now_s: float) -> None:
+        self._follow_jobs(jobs, now_s)
+        self._read_clock()
+        if tree:
+            self.limit_levels(tree)
+        for job in jobs.values():
+            self.limit_job(job, tree, now_s)
+        forced = self._disk.saved.forced
+        short = [level for level in forced if _falls_short(level, tree, jobs)]
+        if short != forced:
+            self._disk.insist(forced=short)
+
+    def limit_levels(self, tree: Administration) -> None:
+        tree.set_cuts(self._cuts, self._disk.saved.forced, self._falling)
+
+    def limit_job(self, job: Job, tree: Administration | None, now_s: float) -> None:
+        level = str(LevelName("job", job.id))
+        cuts = [cut for cut in self._cuts if cut.window.level == level]
+        limits_w = (cut.limit_w(job.config.budget_w) for cut in cuts)
+        job.set_window(min(limits_w, default=math.inf), now_s)
+        is_forced = level in self._disk.saved.forced or any(cut.window.force for cut in cuts)
+        job.follow_force(is_forced, tree.forced_devices if tree else frozenset(), now_s)
+
+    def _read_clock(self) -> None:
+        time_s = self._wall_clock()
+        staying = []
+        for window in self.windows:
+            if windows.is_over(window, time_s):
+                self._note(window.level, f"window {window.id} ends", _CLOCK)
+            else:
+                staying.append(self._moved_on(window, time_s))
+        if staying != self.windows:
+            self._disk.insist(windows=staying)
+        self._cuts = self.cuts_at(time_s)
+        self._falling = [window.level for window in staying if _is_falling(window, time_s)]
+
+    def _moved_on(self, window: Window, time_s: float) -> Window:
+        """Each step down is saved, so that no clock and no restart takes it back."""
+        time_s = min(time_s, window.from_s)
+        before = 0.0 if window.reached_s is None else windows.depth(window, window.reached_s)
+        if windows.depth(window, time_s) <= before:
+            return window
+        if window.reached_s is None:
+            self._note(window.level, f"window {window.id} begins: {_terms(window)}", _CLOCK)
+        return replace(window, reached_s=time_s)
+
+    def _follow_jobs(self, jobs: Mapping[str, Job], now_s: float) -> None:
+        """A job's windows end when the job does, or when it is told only to observe."""
+        missed_s = {}
+        for level in dict.fromkeys([*(w.level for w in self.windows), *self._disk.saved.forced]):
+            kind, job_id = LevelName.parse(level)
+            if kind != "job":
+                continue
+            job = jobs.get(job_id)
+            if job is None or job.outcome(now_s):
+                missed_s[job_id] = self._missed_s.get(job_id, now_s)
+            is_gone = now_s - missed_s.get(job_id, now_s) >= _JOB_GONE_S
+            if is_gone or (job and job.driver.outcome):
+                self._drop_level(level, "its job has ended")
+            elif job and job.config.mode == "observe" and not job.unusable:
+                self._drop_level(level, "its job's mode is now observe")
+        self._missed_s = missed_s
+
+    def _drop_level(self, level: str, cause: str) -> None:
+        forced = [other for other in self._disk.saved.forced if other != level]
+        self._drop([w for w in self.windows if w.level == level], cause, forced=forced)
+
+    def _drop(self, dropped: list[Window], cause: str, **fields: Any) -> None:
+        self._disk.insist(windows=[w for w in self.windows if w not in dropped], **fields)
+        self.note_cancelled(dropped, cause)
+
+
+def _is_falling(window: Window, time_s: float) -> bool:
+    """A new window counts too, as another writer may have moved an idle node's caps unseen."""
+    reached = windows.depth(window, time_s)
+    if reached and abs(time_s - window.set_s) < windows.LEAD_S:
+        return True
+    soon_s = min(time_s + _NOTICE_S, window.from_s)
+    return time_s < window.from_s and windows.depth(window, soon_s) > reached
+
+
+def _falls_short(level: str, tree: Administration | None, jobs: Mapping[str, Job]) -> bool:
+    """`--force` on a standing budget lasts until that budget is in force."""
+    kind, job_id = LevelName.parse(level)
+    if kind != "job":
+        return tree is not None and any(map(tree.shortfall_w, tree.levels_named(level)))
+    steering = jobs[job_id].steering if job_id in jobs else None
+    return steering is None or steering.shortfall_w(None) > 0
+
+
+def _terms(window: Window) -> str:
+    terms = f"{window.limit_w:.0f} W from {times.show(window.from_s)}"
+    if window.until_s is not None:
+        terms += f" until {times.show(window.until_s)}"
+    if window.ramp_s:
+        terms += f", with ramps of {times.show_span(window.ramp_s)}"
+    return terms + (", paused jobs included" if window.force else "")
