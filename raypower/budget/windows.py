@@ -34,7 +34,7 @@ class Cut(NamedTuple):
             # The nodes that have joined since it was set count at the wall too.
             limit_w -= max(0.0, (overhead_w or 0.0) - window.overhead_w)
         top_w = min((w for w in (standing_w, window.found_w) if w is not None), default=limit_w)
-        return limit_w + math.floor((1 - self.depth) * max(0.0, top_w - limit_w))
+        return limit_w + math.floor((1 - self.depth) * max(0.0, top_w - limit_w) + 1e-6)
 
 
 def depth(window: Window, time_s: float) -> float:

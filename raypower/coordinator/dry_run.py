@@ -87,9 +87,11 @@ def for_job(
         return {"limit_w": limit_w, "parties": [], "shortfall_w": 0.0, "why": why}
     names = [gpu.id for gpu in steering.gpus]
     if job.is_frozen and not force:
-        kept_w = {name: arbiter.ledger.counted_w(name, lasting=False) for name in names}
+        tree = arbiter.administration
+        shown = [*names, *(tree.places if tree else ())]
+        kept_w = {name: arbiter.ledger.counted_w(name, lasting=False) for name in shown}
         parties = _parties(arbiter, kept_w, kept_w)
-        over_w = max(0.0, sum(kept_w.values()) - limit_w) if limit_w else 0.0
+        over_w = max(0.0, sum(kept_w[name] for name in names) - limit_w) if limit_w else 0.0
         why = ["the job is paused"] if over_w else []
         return {"limit_w": limit_w, "parties": parties, "shortfall_w": over_w, "why": why}
     # A window lowers a job's budget, and never raises it.
