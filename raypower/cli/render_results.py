@@ -8,7 +8,7 @@ from rich.text import Text
 from raypower.cli.options import plain
 from raypower.cli.tables import milliseconds, number, table
 from raypower.report.fields import Fields
-from raypower.report.summary import describe_changes
+from raypower.report.wording import describe_changes, describe_saving
 
 _CAUSES = {
     "host": "its host starts it late, which watts cannot cure",
@@ -63,6 +63,11 @@ def simulation(result: Fields) -> RenderableType:
     notes = [f"step {d['step']}: {d['reason']}" for d in result["decisions"][-3:]]
     if (result["mode"] == "observe" or result["stages"]) and result["diagnosis"]:
         notes.append(f"At equal caps: {result['diagnosis']['summary']}")
+    if result["saving"]:
+        estimate = describe_saving(result["saving"])
+        notes.append(
+            f"The table is of the last third. For the whole run, the job says: {estimate}."
+        )
     proof = result["proof"]
     if proof:
         notes.append("The table includes the proof's blocks at the baseline, which gain nothing.")

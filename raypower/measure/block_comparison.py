@@ -18,7 +18,9 @@ _USUAL_LEAD_S = 1.0
 # A block that has this long of readings clear of its edges is judged by those alone.
 _CLEAR_S = 4.0
 # Otherwise all readings near it are summed, and they show its length with this standard error.
-_EDGE_ERROR_S = 0.7
+_EDGE_ERROR_S = 0.5
+# Readings that show less of a block than this say too little of it.
+_LEAST_SHOWN_S = 1.4
 # Steps and readings depend on their neighbours, so noise is judged from batches this long.
 _BATCH_S = 5.0
 _BATCH_STEPS = 3
@@ -132,7 +134,7 @@ class _Steps:
         if line is None:
             return None
         shown_s = float((1 - sensed_cut_w[near] / line.cut_w) @ self._step_s[near])
-        if shown_s < 2 * _EDGE_ERROR_S:
+        if shown_s < _LEAST_SHOWN_S:
             return None
         # Each end of a gap in those readings is one more edge whose place is not known.
         edges = np.count_nonzero(np.diff(near, prepend=False, append=False))

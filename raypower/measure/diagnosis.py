@@ -35,6 +35,7 @@ def diagnose(
     if summary is None or summary.steps < _FEWEST_STEPS:
         return None
     found = []
+    outlook = ""
     gains = Gains(slack=0.0, max_slowdown=max_slowdown, speed=0.0)
     if len(summary.lead_s) == 1:
         finding = "One GPU has no straggler."
@@ -45,8 +46,9 @@ def diagnose(
     else:
         case = _Case(summary, nominal_mhz)
         found = [case.explain(index) for index in case.stragglers()]
-        finding = _no_straggler(summary.cap_w)
-        if found:
+        if not found:
+            finding, outlook = _no_straggler(summary.cap_w)
+        else:
             cause = found[0]["cause"]
             finding = f"Rank {found[0]['rank']} {causes.WORDS[cause]}."
             if cause == "host":
@@ -54,18 +56,23 @@ def diagnose(
             else:
                 slack = case.slack()
                 gains = Gains(slack, max_slowdown, 0.0 if cause in causes.BEYOND_WATTS else slack)
-    text = " ".join([finding, *gains.sentences()])
-    return {"summary": text, "stragglers": found, "heavy_stage": None, "gains": gains.fields()}
+    return {
+        "summary": " ".join(filter(None, [finding, outlook, *gains.sentences()])),
+        "finding": finding,
+        "stragglers": found,
+        "heavy_stage": None,
+        "gains": gains.fields(),
+    }
 
 
-def _no_straggler(caps_w: Floats) -> str:
-    """GPUs that keep pace under unequal caps may do so because of them."""
+def _no_straggler(caps_w: Floats) -> tuple[str, str]:
+    """The finding and its outlook. GPUs may keep pace because their caps are unequal."""
     if np.ptp(caps_w) > 0:
         return (
-            "Under these unequal caps no GPU stands out from the noise, "
-            "so balancing has nothing more to gain."
+            "Under these unequal caps no GPU stands out from the noise.",
+            "So balancing has nothing more to gain.",
         )
-    return "No GPU stands out from the noise, so balancing has nothing to gain."
+    return "No GPU stands out from the noise.", "So balancing has nothing to gain."
 
 
 def _lag(behind_ms: float) -> str:

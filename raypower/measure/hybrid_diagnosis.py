@@ -24,8 +24,11 @@ def diagnose_hybrid(
 ) -> Diagnosis:
     case = _Case(summary, busy, nominal_mhz)
     gains = case.gains(max_slowdown)
+    finding = " ".join(case.findings())
+    outlook = ["So balancing has nothing to gain."] if case.is_level else []
     return {
-        "summary": " ".join([*case.findings(), *gains.sentences()]),
+        "summary": " ".join([finding, *outlook, *gains.sentences()]).strip(),
+        "finding": finding,
         "stragglers": [case.explain(index) for index in case.slow if not busy.is_pooled[index]],
         "heavy_stage": case.heavy_stage(),
         "gains": gains.fields(),
@@ -57,6 +60,12 @@ class _Case:
         is_named = self._slowness > self._slowness.max() / 2
         in_order = np.lexsort((-self._slowness, self._can_wait))
         self.slow: list[int] = in_order[is_named[in_order]][:_MOST_STRAGGLERS].tolist()
+
+    @property
+    def is_level(self) -> bool:
+        """Whether all GPUs and stages keep pace, and at equal caps."""
+        differs = self.slow or self._imbalance or self._compared.has_spread
+        return not (differs or self._has_unequal_caps)
 
     def heavy_stage(self) -> int | None:
         found = self._imbalance
@@ -174,7 +183,7 @@ class _Case:
             return [f"No {unit} stands out from the noise."]
         if self._layout.stage_count > 1:
             unit += " or stage"
-        return [f"No {unit} stands out from the noise, so balancing has nothing to gain."]
+        return [f"No {unit} stands out from the noise."]
 
     def _stage_name(self, stage: int) -> int:
         return self._layout.stages[int((self._layout.stage == stage).argmax())] or 0

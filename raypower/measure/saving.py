@@ -1,6 +1,6 @@
 """What a job has saved against its baseline, as a value that adds up over the parts of a run."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 
@@ -19,13 +19,15 @@ class Interval(NamedTuple):
         """`factor` must not be negative."""
         return Interval(self.value * factor, self.low * factor, self.high * factor)
 
+    def negated(self) -> "Interval":
+        return Interval(-self.value, -self.high, -self.low)
+
+    def plus(self, other: "Interval") -> "Interval":
+        """The ends add up, as the parts of one job may well err in the same direction."""
+        return Interval(self.value + other.value, self.low + other.low, self.high + other.high)
+
     def as_change(self) -> dict[str, float]:
         return {"change": self.value, "low": self.low, "high": self.high}
-
-
-def add_intervals(intervals: Iterable[Interval]) -> Interval:
-    """The ends add up, as the parts of one job may well err in the same direction."""
-    return Interval(*(sum(column) for column in zip(*intervals, strict=True)))
 
 
 class Saving(NamedTuple):
@@ -47,16 +49,15 @@ class Saving(NamedTuple):
         baseline_j = self.used_j + self.saved_j.value
         if baseline_j <= 0:
             return Interval()
-        saved = self.saved_j.times(1 / baseline_j)
-        return Interval(-saved.value, -saved.high, -saved.low)
+        return self.saved_j.times(1 / baseline_j).negated()
 
     def plus(self, other: "Saving") -> "Saving":
         used_j = self.used_j + other.used_j
         share = other.used_j / used_j if used_j else 0.0
         return Saving(
-            saved_j=add_intervals([self.saved_j, other.saved_j]),
-            speed=add_intervals([self.speed.times(1 - share), other.speed.times(share)]),
-            power=add_intervals([self.power.times(1 - share), other.power.times(share)]),
+            saved_j=self.saved_j.plus(other.saved_j),
+            speed=self.speed.times(1 - share).plus(other.speed.times(share)),
+            power=self.power.times(1 - share).plus(other.power.times(share)),
             used_j=used_j,
             blocks=self.blocks + other.blocks,
         )

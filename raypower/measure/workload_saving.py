@@ -13,8 +13,8 @@ _SIDE_STEPS = 60
 _MOST_STEPS = 2000
 # Cuts are counted in bins of this width in ln(watts).
 _BIN_WIDTH = 0.02
-# No comparison is known better than this share, so that an exact one has a finite weight.
-_LEAST_ERROR = 0.005
+# What a watt of cut saves wanders by about this many watts, so no comparison outweighs all others.
+_WANDER = 0.05
 
 
 class Pool(NamedTuple):
@@ -57,7 +57,7 @@ class Evidence(NamedTuple):
     def plus(self, comparison: Comparison | None, was_asked: bool) -> "Evidence":
         if comparison is None:
             return self
-        weight = 1 / max(comparison.energy.error, _LEAST_ERROR) ** 2
+        weight = 1 / (comparison.energy.error**2 + _WANDER**2)
         return Evidence(
             self.blocks + was_asked,
             self.log_cut.plus(Effect(math.log(comparison.cut_w), 0.0), weight),

@@ -1,6 +1,7 @@
 """A run record on disk: lines of JSON, only ever appended to, and bounded in size."""
 
 import math
+import re
 import time
 from collections import Counter
 from collections.abc import Iterable
@@ -16,9 +17,12 @@ import raypower
 # Format 2 added samples with no `step_s`, and the kind of control. Format 1 reads as a part of it.
 FORMAT = 2
 MOST_BYTES = 1 << 26
-_WHERE = "a job leaves its record in its storage, as raypower/ID.jsonl"
+WHERE = "a job leaves its record in its storage, as raypower/ID.jsonl"
 # Half of the file is for cap changes, and a little for its last lines.
 _SHARES = {"sample": 0.35, "findings": 0.08, "gpus": 0.02, "change": 0.5}
+# Every release has written a line's kind first.
+_HEADER_START = re.compile(rb'\{\s*"kind"\s*:\s*"header"')
+_HEADER_START_BYTES = 64
 
 Values = list[float | None] | None
 Stage = Annotated[int, Meta(ge=0, lt=1 << 31)]
@@ -95,6 +99,7 @@ class _Diagnosis(Struct):
     summary: str
     stragglers: list[_Straggler]
     heavy_stage: Stage | None = None
+    finding: str = ""
 
 
 class _Interval(Struct):
@@ -110,7 +115,25 @@ class _Proof(Struct):
     energy: _Interval | None
 
 
+class _Change(Struct):
+    change: float
+    low: float
+    high: float
+
+
+class _Saving(Struct):
+    saved_j: float
+    low_j: float
+    high_j: float
+    used_j: Annotated[float, Meta(ge=0)]
+    blocks: Annotated[int, Meta(gt=0)]
+    speed: _Change
+    power: _Change
+
+
 class Findings(_Line, tag="findings"):
+    """`since_s` is when its coordinator began the job's record. `saving` counts from then."""
+
     tuned: bool
     mode: str
     counters: bool
@@ -121,11 +144,14 @@ class Findings(_Line, tag="findings"):
     proof: dict[str, Any] | None
     control: str | None = None
     control_reason: str | None = None
+    saving: dict[str, Any] | None = None
+    since_s: float | None = None
 
     def __post_init__(self) -> None:
         """They stay plain values, with any later release's fields, but must have what is read."""
         msgspec.convert(self.diagnosis, _Diagnosis | None)
         msgspec.convert(self.proof, _Proof | None)
+        msgspec.convert(self.saving, _Saving | None)
 
 
 class End(_Line, tag="end"):
@@ -205,7 +231,7 @@ def read_record(path: Path) -> Record:
         with path.open("rb") as file:
             content = file.read(2 * MOST_BYTES + 1)
     except IsADirectoryError:
-        raise RecordError(f"{path}: it is a folder; {_WHERE}") from None
+        raise RecordError(f"{path}: it is a folder; {WHERE}") from None
     except OSError as error:
         raise RecordError(f"{path}: cannot read it: {error.strerror}") from None
     if len(content) > 2 * MOST_BYTES:
@@ -221,6 +247,15 @@ def read_record(path: Path) -> Record:
     return record
 
 
+def has_header(path: Path) -> bool:
+    """Whether it begins as a run record does. One that cannot be read may be a record too."""
+    try:
+        with path.open("rb") as file:
+            return bool(_HEADER_START.match(file.read(_HEADER_START_BYTES)))
+    except OSError:
+        return True
+
+
 def _header(path: Path, line: bytes) -> Header:
     try:
         fields = msgspec.json.decode(line, type=dict[str, Any])
@@ -228,7 +263,7 @@ def _header(path: Path, line: bytes) -> Header:
             raise RecordError(f"{path}: it is from a later release of raypower; upgrade to read it")
         return msgspec.convert(fields, Header)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, KeyError, TypeError):
-        raise RecordError(f"{path}: it is not a run record; {_WHERE}") from None
+        raise RecordError(f"{path}: it is not a run record; {WHERE}") from None
 
 
 def _file(record: Record, line: _Line) -> None:

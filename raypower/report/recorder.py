@@ -40,6 +40,7 @@ class Recorder:
         self._gpus: Sequence[object] = ()
         self._layout: Layout | None = None
         self._was_tuned = False
+        self._since_s: float | None = None
 
     def add_energy(self, energy_j: float) -> None:
         self._energy_j += energy_j
@@ -117,9 +118,12 @@ class Recorder:
             self._gpus = gpus
             self._layout = layout
             self._add("gpus", now_s, gpus=_places(gpus, layout))
+        if self._since_s is None:
+            self._since_s = self._to_unix_s(now_s)
         self._add(
             "findings",
             now_s,
+            since_s=self._since_s,
             tuned=self._was_tuned,
             budgets=[
                 {k: b[k] for k in ("level", "name", "limit_w", "caps_w", "power_w")}

@@ -68,6 +68,7 @@ def simulate(
         "stages": _stages(scenario, base.last_caps_w, controller.tuned_w),
         "diagnosis": diagnose(untouched.summary(), None, config.max_slowdown),
         "proof": controller.proof,
+        "saving": controller.saving.fields(),
         "decisions": [{"step": d.step, "reason": d.reason} for d in trace.decisions],
     }
 
@@ -149,6 +150,7 @@ class _Witness:
                     summary, self._nominal_mhz, self._controller.unspent_slowdown
                 ),
                 "proof": self._controller.proof,
+                "saving": self._controller.saving.fields(),
             }
             self._recorder.note_findings(self._gpus, summary, [budget | use], findings, self._now_s)
         lines, self._received = self._recorder.take(self._received)

@@ -1,52 +1,52 @@
 """The verdict on a run, from its record."""
 
 import itertools
-import math
-from typing import Any
-
-import numpy as np
 
 from raypower.measure.kinds import Kind
 from raypower.report.fields import Fields
 from raypower.report.record import Findings, Point, Record
+from raypower.report.results import Result, find_result, measures_saving
+from raypower.report.wording import (
+    J_PER_KWH,
+    count,
+    describe_changes,
+    describe_energy,
+    describe_saving,
+)
 
-_COLD_POINTS = 3
-_MOST_POINTS = 30
-_J_PER_KWH = 3.6e6
+__all__ = ["describe_changes", "describe_saving", "first_findings", "summarise"]
 
 
 def summarise(record: Record, price_per_kwh: float | None = None) -> Fields:
     """As plain values; docs/record.md describes them."""
     last = record.findings[-1] if record.findings else None
-    first = first_findings(record)
-    changes = _proven(last) or _before_and_after(record.points)
+    result = find_result(record)
     used_j, tuned_j = _energy_j(record.points)
-    energy = changes and changes["energy"]
-    share = 1 + energy["change"] if energy else None
-    saved_kwh = (tuned_j / share - tuned_j) / _J_PER_KWH if share else None
+    energy_kwh = used_j / J_PER_KWH if used_j else None
+    saved_kwh = _saved_kwh(result, tuned_j) if result else None
+    source = "counters" if last and last.counters else "power sensors"
     summary = {
         "id": record.header.id,
         "name": record.header.name,
         "simulated": record.header.simulated,
+        "started_s": record.header.time_s,
         "mode": last.mode if last else record.header.settings.get("mode", "observe"),
         "outcome": record.end.outcome if record.end else None,
         "control": last.control if last else None,
         "control_reason": last.control_reason if last else None,
         "gpus": len(record.gpus),
         "steps": record.points[-1].step if record.points else 0,
-        "changes": changes,
-        "energy_kwh": used_j / _J_PER_KWH if used_j else None,
-        "energy_from": ("counters" if last.counters else "power sensors")
-        if last and used_j
-        else None,
+        "changes": result.changes if result else None,
+        "saving": result.saving if result else None,
+        "energy_kwh": energy_kwh,
+        "energy_from": source if last and used_j else None,
+        "energy_money": _money(energy_kwh, price_per_kwh),
         "saved_kwh": saved_kwh,
-        "saved_money": None
-        if saved_kwh is None or price_per_kwh is None
-        else saved_kwh * price_per_kwh,
-        "diagnosis": first.diagnosis if first else None,
+        "saved_money": _money(saved_kwh, price_per_kwh),
+        "diagnosis": _diagnosis(record),
         "warnings": last.warnings if last else [],
     }
-    verdict = _verdict(summary, bool(record.header.settings.get("prove")))
+    verdict = result.text if result else _describe_run(record, summary)
     verdict += _describe_control(summary)
     if record.end is None:
         verdict += " The record has no end, so the job is still running or was cut off."
@@ -70,36 +70,26 @@ def _names_heavy_stage(findings: Findings) -> bool:
     return (findings.diagnosis or {}).get("heavy_stage") is not None
 
 
-def _proven(findings: Findings | None) -> Fields | None:
-    if not (findings and findings.proof and findings.proof["speed"]):
+def _diagnosis(record: Record) -> Fields | None:
+    """A forecast is for a job that only observes. Beside a result, it could only disagree."""
+    first = first_findings(record)
+    if first is None or first.diagnosis is None:
         return None
-    return {key: findings.proof[key] for key in ("speed", "power", "energy", "pairs")} | {
-        "proven": True
-    }
+    if all(findings.mode == "observe" for findings in record.findings):
+        return first.diagnosis
+    return first.diagnosis | {"summary": first.diagnosis.get("finding", first.diagnosis["summary"])}
 
 
-def _before_and_after(points: list[Point]) -> Fields | None:
-    points = [point for point in points if point.step_s is not None]
-    before = list(itertools.takewhile(lambda point: not point.tuned, points))
-    # At first the GPUs are cold, and the sensors still show them idle.
-    before = before[max(_COLD_POINTS, len(before) // 3) :][-_MOST_POINTS:]
-    tuned = [point for point in points if point.tuned]
-    after = tuned[len(tuned) // 2 :][-_MOST_POINTS:]
-    if not (before and after):
+def _saved_kwh(result: Result, tuned_j: float) -> float | None:
+    if result.saving:
+        return float(result.saving["saved_j"]) / J_PER_KWH
+    if result.energy_change is None or result.energy_change <= -1:
         return None
-    time, power = _medians(after) / _medians(before)
-    if math.isnan(time):
-        return None
-    ratios = {"speed": 1 / time, "power": power, "energy": time * power}
-    changes = {k: {"change": float(r - 1)} if math.isfinite(r) else None for k, r in ratios.items()}
-    return changes | {"pairs": 0, "proven": False}
+    return (tuned_j / (1 + result.energy_change) - tuned_j) / J_PER_KWH
 
 
-def _medians(points: list[Point]) -> Any:
-    rows = [(p.step_s, np.array(p.power_w or [None], dtype=float).sum()) for p in points]
-    medians = np.median(np.array(rows, dtype=float), axis=0)
-    # No step takes no time, and no GPU draws nothing.
-    return np.where(medians > 0, medians, np.nan)
+def _money(energy_kwh: float | None, price_per_kwh: float | None) -> float | None:
+    return None if energy_kwh is None or price_per_kwh is None else energy_kwh * price_per_kwh
 
 
 def _energy_j(points: list[Point]) -> tuple[float, float]:
@@ -113,30 +103,43 @@ def _energy_j(points: list[Point]) -> tuple[float, float]:
     return used_j, tuned_j
 
 
-def _verdict(summary: Fields, proving: bool) -> str:
-    label = " (simulated)" if summary["simulated"] else ""
-    changes = summary["changes"]
-    if changes is None:
-        return f"{_describe_run(summary)}{label}.{_describe_finding(summary)}"
-    parts = describe_changes(changes)
-    if changes["proven"]:
-        return f"Over {changes['pairs']} pairs of blocks, with 95% intervals{label}: {parts}."
-    remedy = "the run was too short for one" if proving else "set prove=True for one"
-    return f"Before against after{label}: {parts}. That is no proof; {remedy}."
-
-
-def _describe_run(summary: Fields) -> str:
-    steps = f"{summary['steps']:,} steps" if summary["steps"] else "no steps"
-    gpus = "1 GPU" if summary["gpus"] == 1 else f"{summary['gpus']:,} GPUs"
+def _describe_run(record: Record, summary: Fields) -> str:
+    """The verdict on a run that has no result."""
+    steps = count(summary["steps"], "step") if summary["steps"] else "no steps"
     used_kwh = summary["energy_kwh"]
     energy = f", which used {describe_energy(used_kwh)}" if used_kwh else ""
-    if summary["mode"] == "observe" or not summary["steps"]:
-        return f"Observed {steps} on {gpus}{energy}"
-    return f"Saw {steps} on {gpus}{energy}, and no move of the caps that could be measured"
+    label = " (simulated)" if summary["simulated"] else ""
+    run = f"{steps} on {count(summary['gpus'], 'GPU')}{energy}{label}."
+    has_moved = any(point.tuned for point in record.points)
+    if not summary["steps"] or (summary["mode"] == "observe" and not has_moved):
+        return f"Observed {run}{_describe_finding(summary)}"
+    if not has_moved:
+        return f"Saw {run} The caps stayed at the baseline.{_describe_finding(summary)}"
+    return f"Saw {run} {_why_no_result(record, summary)}"
 
 
-def describe_energy(energy_kwh: float) -> str:
-    return f"{energy_kwh:,.2f} kWh" if abs(energy_kwh) >= 1 else f"{energy_kwh * 1e3:.1f} Wh"
+def _why_no_result(record: Record, summary: Fields) -> str:
+    settings = record.header.settings
+    remedy = (
+        "run it for longer" if settings.get("prove") else "run it for longer, or set prove=True"
+    )
+    if not measures_saving(record):
+        return (
+            "What the caps did is not known, as too few steps of one workload and one budget "
+            f"lie on both sides of their first move; {remedy}."
+        )
+    if not summary["energy_kwh"]:
+        return "Its saving is not known, as its GPUs gave no power readings."
+    is_papers_rule = settings.get("policy") == "lit-silicon" and summary["control"] == "per-gpu"
+    if is_papers_rule and not settings.get("prove"):
+        return (
+            "Its saving is not known, as the lit-silicon policy runs no baseline blocks; "
+            "set prove=True for some."
+        )
+    return (
+        "Its saving is not known, as no baseline block could be compared with tuned steps; "
+        f"{remedy}."
+    )
 
 
 def _describe_finding(summary: Fields) -> str:
@@ -151,15 +154,3 @@ def _describe_control(summary: Fields) -> str:
     if summary["control"] in (None, Kind.PER_GPU.value):
         return ""
     return f" Its control is {summary['control']}, as {summary['control_reason']}."
-
-
-def describe_changes(changes: Fields) -> str:
-    names = {"speed": "speed", "power": "power", "energy": "energy per step"}
-    return ", ".join(
-        f"{name} {_change(changes[key])}" for key, name in names.items() if changes[key]
-    )
-
-
-def _change(change: Fields) -> str:
-    interval = f" ({change['low']:+.2%} to {change['high']:+.2%})" if "low" in change else ""
-    return f"{change['change']:+.{2 if interval else 1}%}{interval}"

@@ -8,6 +8,7 @@ from click.testing import CliRunner
 from matplotlib.figure import Figure
 
 from raypower.cli import main
+from raypower.measure.saving import Interval, Saving
 from raypower.report import page, plots, stage_plot
 from raypower.report.record import read_record
 
@@ -15,6 +16,7 @@ SAMPLE = Path(__file__).parents[1] / "promises/record-1.jsonl"
 LINES = [json.loads(line) for line in SAMPLE.read_text().splitlines()]
 INTERVAL = {"change": -0.1, "low": -0.2, "high": 0.0}
 PROOF = {"pairs": 4, "speed": INTERVAL, "power": INTERVAL, "energy": INTERVAL}
+SAVING = Saving(Interval(2e3, 1e3, 3e3), used_j=1e5, blocks=2).fields()
 
 
 def saved(lines, folder):
@@ -37,11 +39,11 @@ def damaged(value):
 def test_a_damaged_key_costs_at_most_its_lines(tmp_path, monkeypatch, kind):
     monkeypatch.setattr(plots, "png", lambda height, draw: b"")
     last = [line for line in LINES if line["kind"] == kind][-1]
-    whole = last | {"proof": PROOF} if kind == "findings" else last
+    whole = last | {"proof": PROOF, "saving": SAVING} if kind == "findings" else last
     unread = set()
     for wrong in damaged(whole):
         record = read_record(saved([wrong if x["kind"] == kind else x for x in LINES], tmp_path))
-        assert ("damaged, and left out" in page.render(record)) == bool(record.unread)
+        assert ("damaged, and left out" in page.render(record, 0.1)) == bool(record.unread)
         unread.add(bool(record.unread))
     assert unread == {True, False}
 

@@ -14,7 +14,7 @@ from tests.rig import Rig
 def job():
     rig = Rig()
     job = rig.start(mode="gpu-red", warmup_steps=20)
-    rig.train(80)
+    rig.train(360)
     job.word.outcome = "finished"
     job.announce()
     return job
@@ -31,7 +31,7 @@ def test_it_has_every_cap_change_with_its_reason_and_gives_a_verdict(job, tmp_pa
     assert [c.reason for c in record.changes] == [d["reason"] for d in job.state["decisions"]]
     assert record.changes[-2].caps_w == job.rig.caps_w()
     summary = summarise(record, price_per_kwh=0.5)
-    assert summary["verdict"].startswith("Before against after (simulated): speed -0.")
+    assert summary["verdict"].startswith("By 1 baseline block (simulated): saved ")
     assert summary["saved_money"] == summary["saved_kwh"] / 2 > 0
     assert summary["diagnosis"]["stragglers"][0]["rank"] == 3
 
@@ -93,6 +93,6 @@ def test_a_heavy_stage_that_shows_only_after_the_warm_up_is_reported(job, tmp_pa
     record = read_record(written(tmp_path / "r", job.lines).path)
     last = record.findings[-1]
     assert last.tuned
-    assert summarise(record)["diagnosis"] != last.diagnosis
+    assert summarise(record)["diagnosis"]["stragglers"] != last.diagnosis["stragglers"]
     last.diagnosis["heavy_stage"] = 1
-    assert summarise(record)["diagnosis"] == last.diagnosis
+    assert summarise(record)["diagnosis"]["heavy_stage"] == 1
