@@ -138,7 +138,7 @@ class Workload:
 
     def _side_steps(self) -> int:
         steps = max(_SIDE_STEPS, _SIDE_S / math.exp(self.level), len(self._block))
-        return min(math.ceil(steps), _MOST_STEPS)
+        return math.ceil(min(steps, _MOST_STEPS))
 
     def _end_comparison(self) -> None:
         self._evidence = self.evidence()

@@ -1,5 +1,7 @@
 """Pipelines on real Ray, with simulated GPUs."""
 
+import itertools
+import statistics
 from pathlib import Path
 
 import pytest
@@ -18,6 +20,10 @@ def ray():
         yield Ray(cluster)
 
 
+def settled_step_j(points):
+    return statistics.median(p.step_s * sum(p.power_w) for p in points[len(points) // 2 :])
+
+
 @pytest.mark.timeout(600)
 def test_the_light_stages_caps_fall_energy_is_saved_and_the_caps_come_back(ray):
     job = ray.drive("pipeline")
@@ -29,7 +35,11 @@ def test_the_light_stages_caps_fall_energy_is_saved_and_the_caps_come_back(ray):
     assert summary["diagnosis"]["heavy_stage"] == 2
     *light_w, heavy_w = min((point.cap_w for point in record.points if point.tuned), key=sum)
     assert max(light_w) < min(600, heavy_w - 30)
-    assert summary["changes"]["energy"]["change"] < 0
+    # The run ends before its first baseline block is due, so the report has no saving to give.
+    timed = [point for point in record.points if point.step_s]
+    before = list(itertools.takewhile(lambda point: not point.tuned, timed))
+    after = [point for point in timed if point.tuned]
+    assert settled_step_j(after) < settled_step_j(before)
     assert set(ray.caps_w()) == {700}
 
 
