@@ -9,6 +9,7 @@ from raypower import lazy
 
 if TYPE_CHECKING:
     from raypower.client.api import cancel_window, pause, resume, set_budget, set_mode, state
+    from raypower.client.energy import energy
     from raypower.config import Config, ConfigError
     from raypower.probe.manual import mark, step, watch
     from raypower.train.attach import attach
@@ -18,6 +19,7 @@ __all__ = [
     "Config",
     "ConfigError",
     "attach",
+    "energy",
     "cancel_window",
     "mark",
     "pause",
@@ -33,6 +35,7 @@ __getattr__ = lazy.names(
     __name__,
     {
         "attach": "raypower.train.attach",
+        "energy": "raypower.client.energy",
         **dict.fromkeys(("Config", "ConfigError"), "raypower.config"),
         **dict.fromkeys(("mark", "step", "watch"), "raypower.probe.manual"),
         **dict.fromkeys(

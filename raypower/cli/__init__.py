@@ -8,6 +8,7 @@ from raypower.cli import (
     analyze,
     demo,
     doctor,
+    energy,
     keeper,
     report,
     restore,
@@ -32,6 +33,7 @@ def main() -> None:
 for command in (
     *(demo.demo, simulate.simulate, analyze.analyze, report.report, status.status),
     *(administer.up, administer.down, administer.budget),
+    energy.energy,
     *(steer.mode, steer.pause, steer.resume),
     *(keeper.keeper, restore.restore, doctor.doctor),
 ):

@@ -8,6 +8,8 @@ import raypower
 import raypower.control
 from raypower.cli import main
 from raypower.config import ClusterConfig
+from raypower.report.history.queries import BY
+from tests.promises.test_history_format import sample_energy
 from tests.rig import Rig
 
 KEPT = Path(__file__).with_name("surface.txt")
@@ -55,8 +57,13 @@ def full_state():
     return rig.state()
 
 
+def energy_fields():
+    for by in BY:
+        yield from fields(sample_energy(by), "energy")
+
+
 def surface():
-    lines = {*python_names(), *fields(full_state(), "state")}
+    lines = {*python_names(), *fields(full_state(), "state"), *energy_fields()}
     for name, command in main.commands.items():
         lines |= {f"cli {name} {flag}" for parameter in command.params for flag in parameter.opts}
     for kind in (raypower.Config, ClusterConfig):

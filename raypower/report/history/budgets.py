@@ -28,12 +28,14 @@ def changes(connection: sqlite3.Connection, since_s: float, until_s: float) -> l
 def windows(
     connection: sqlite3.Connection, since_s: float, until_s: float, now_s: float
 ) -> list[Fields]:
-    """Those that overlap the range, each as a whole."""
+    """Those that overlap the range, each as a whole. One cancelled before it began is left out."""
     found = connection.execute("SELECT * FROM windows ORDER BY id, epoch")
     entries = (WindowEntry(*loaded(row)) for row in found)
     every = [_window(list(epochs), now_s) for _, epochs in groupby(entries, lambda e: e.id)]
     begun = [window for window in every if window["from_s"] < until_s]
-    overlapping = [w for w in begun if w["until_s"] is None or w["until_s"] > since_s]
+    overlapping = [
+        w for w in begun if w["until_s"] is None or w["until_s"] > max(since_s, w["from_s"])
+    ]
     return sorted(overlapping, key=lambda window: window["from_s"])
 
 
@@ -47,12 +49,11 @@ def _window(epochs: list[WindowEntry], now_s: float) -> Fields:
     complied_s = min((e.complied_s for e in epochs if e.complied_s is not None), default=None)
     peak_w = max((epoch.peak_w for epoch in epochs if epoch.peak_w is not None), default=None)
     is_measured = peak_w is not None and measured_s > 0
-    status = "ended" if end_s == terms.until_s else "open"
     return {
         "id": terms.id,
         "level": terms.level,
         "simulated": any(epoch.is_simulated for epoch in epochs),
-        "status": "cancelled" if terms.is_cancelled else status,
+        "status": _status(terms, now_s),
         "limit_w": terms.limit_w,
         "from_s": terms.from_s,
         "until_s": terms.until_s,
@@ -66,6 +67,14 @@ def _window(epochs: list[WindowEntry], now_s: float) -> Fields:
         "peak_w": peak_w,
         "energy_kwh": energy_j / J_PER_KWH if is_measured else None,
     }
+
+
+def _status(terms: WindowEntry, now_s: float) -> str:
+    if terms.is_cancelled:
+        return "cancelled"
+    if now_s < terms.from_s:
+        return "scheduled"
+    return "active" if terms.until_s is None or now_s < terms.until_s else "ended"
 
 
 def levels(

@@ -97,8 +97,10 @@ def stored(values: Iterable[Any]) -> tuple[Any, ...]:
     )
 
 
-def loaded(row: Iterable[Any]) -> tuple[Any, ...]:
+def loaded(row: tuple[Any, ...]) -> tuple[Any, ...]:
     """The inverse of `stored`."""
+    if bytes not in map(type, row):
+        return row
     return tuple(
         value.decode(errors="surrogatepass") if isinstance(value, bytes) else value for value in row
     )

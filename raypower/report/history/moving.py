@@ -80,7 +80,9 @@ def _merge(connection: sqlite3.Connection, source: Path, token: str, is_newer: b
         )
         # What was on its way to the source now comes here.
         connection.execute(
-            "INSERT OR IGNORE INTO arrivals SELECT token, folder, 0, is_merged FROM source.arrivals"
+            """INSERT OR IGNORE INTO arrivals
+            SELECT token, folder, is_newer AND ?, is_merged FROM source.arrivals""",
+            (is_newer,),
         )
         connection.execute("UPDATE arrivals SET is_merged = 1 WHERE token = ?", (token,))
     connection.execute("DETACH source")

@@ -11,7 +11,7 @@ from raypower.report.history.local_days import UtcOffsets
 from raypower.report.history.retention import MINUTE_S
 from raypower.report.history.sums import Sums
 
-BY = (*rows.HEADS, "day")
+BY = ("job", "team", "group", "day")
 
 _UNFINISHED_MOVE = "a part of the history is still in its former folder, and is not counted"
 
@@ -41,11 +41,11 @@ def energy(
             known_since_s, known_until_s = sums.extent_s()
             first_s = min(max(start_s, known_since_s), known_until_s)
             last_s = max(min(end_s, known_until_s), first_s)
-            accounts = rows.read_accounts(connection, sums.by_account(first_s, last_s))
+            accounts = rows.Accounts(connection, sums.by_account(first_s, last_s))
             if by == "day":
                 found = rows.by_day(sums, first_s, last_s, utc_offsets)
             else:
-                found = rows.by_head(accounts, by)
+                found = accounts.rows(by)
             is_moving = connection.execute("SELECT 1 FROM arrivals WHERE NOT is_merged").fetchone()
             return {
                 "since_s": since_s,
@@ -69,12 +69,12 @@ def _resolution_s(sums: Sums, since_s: float, until_s: float) -> int:
     return max(cut_s, default=MINUTE_S)
 
 
-def _real_apart_from_simulated(accounts: list[rows.Account], found: list[Fields]) -> Fields:
+def _real_apart_from_simulated(accounts: rows.Accounts, found: list[Fields]) -> Fields:
     """The total and `rows` are of real GPUs, unless the range has only simulated ones."""
-    is_simulated = bool(accounts) and all(account.is_simulated for account in accounts)
+    is_simulated = accounts.are_all_simulated
     return {
         "simulated": is_simulated,
-        **rows.total(account for account in accounts if account.is_simulated == is_simulated),
+        **accounts.total(is_simulated),
         "rows": [row for row in found if row["simulated"] == is_simulated],
         "simulated_rows": [row for row in found if row["simulated"] != is_simulated],
     }

@@ -1,13 +1,14 @@
 """The rows of an energy query: one for each job, team, group or day."""
 
 import sqlite3
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from raypower.report.fields import Fields
 from raypower.report.history import local_days
-from raypower.report.history.database import loaded
+from raypower.report.history.database import loaded, stored
 from raypower.report.history.entries import IDLE, UNMANAGED
 from raypower.report.history.retention import HOUR_S
 from raypower.report.history.sums import Amounts, Sums
@@ -17,14 +18,19 @@ J_PER_KWH = 3.6e6
 # No meter resolves so few joules or seconds. They are what a correction left by rounding.
 _ROUNDING = 1e-3
 _JOB_FIELDS = ("name", "team", "mode", "gpus", "started_s", "ended_s", "outcome")
+_UNKNOWN_JOB = (None,) * len(_JOB_FIELDS)
+_KINDS = {IDLE: "idle", UNMANAGED: "unmanaged"}
 # Old releases of SQLite take no more than 999 parameters.
 _IDS_AT_ONCE = 900
-_ACCOUNTS = f"""
-    SELECT accounts.id, user, group_name, accounts.is_simulated,
-        (SELECT total(energy_j) FROM accounts AS own WHERE own.user = accounts.user),
-        sum(saved_j), sum(low_j), sum(high_j), {", ".join(_JOB_FIELDS)}
-    FROM accounts LEFT JOIN jobs ON jobs.id = user LEFT JOIN savings ON job_id = user
-    WHERE accounts.id IN ({{}}) GROUP BY accounts.id"""
+_ACCOUNTS = "SELECT id, user, group_name, is_simulated FROM accounts WHERE id IN ({})"
+_JOBS = f"SELECT id, {', '.join(_JOB_FIELDS)} FROM jobs WHERE id IN ({{}})"
+# Each is for a joule of the job's energy, so that it is prorated as that is.
+_SAVINGS = """
+    SELECT job_id, saved_j / energy_j, low_j / energy_j, high_j / energy_j FROM (
+        SELECT job_id, sum(saved_j) AS saved_j, sum(low_j) AS low_j, sum(high_j) AS high_j,
+            (SELECT total(energy_j) FROM accounts WHERE user = job_id) AS energy_j
+        FROM savings WHERE job_id IN ({}) GROUP BY job_id)
+    WHERE energy_j > 0 AND saved_j + low_j + high_j IS NOT NULL"""
 
 
 @dataclass(slots=True)
@@ -40,12 +46,14 @@ class Tally:
     low_j: float = 0.0
     high_j: float = 0.0
 
-    def add(self, other: "Tally") -> None:
-        self.amounts.add(other.amounts)
-        self.covered_j += other.covered_j
-        self.saved_j += other.saved_j
-        self.low_j += other.low_j
-        self.high_j += other.high_j
+    def add(self, amounts: Amounts, saving_per_j: tuple[float, ...] | None) -> None:
+        self.amounts.add(amounts)
+        if saving_per_j:
+            saved, low, high = saving_per_j
+            self.covered_j += amounts.energy_j
+            self.saved_j += saved * amounts.energy_j
+            self.low_j += low * amounts.energy_j
+            self.high_j += high * amounts.energy_j
 
     def fields(self) -> Fields:
         """A correction is a negative use, so rounding can leave a sum just under zero."""
@@ -73,73 +81,78 @@ def _share(part_j: float, whole_j: float) -> float | None:
 
 
 class Account(NamedTuple):
-    """One user's GPUs in one group, in the range. `job` is all None where it is not known."""
+    """One user's GPUs in one group, in the range."""
 
     user: str
     group: str | None
     is_simulated: bool
-    job: Fields
-    tally: Tally
+    amounts: Amounts
+
+
+class Accounts:
+    """Those that used anything in a range, with what is known of their jobs."""
+
+    def __init__(self, connection: sqlite3.Connection, sums: dict[int, Amounts]) -> None:
+        self._accounts = [
+            Account(user, group, bool(is_simulated), sums[key])
+            for key, user, group, is_simulated in _look_up(connection, _ACCOUNTS, sums)
+        ]
+        users = {account.user for account in self._accounts}
+        self._jobs = {row[0]: row[1:] for row in _look_up(connection, _JOBS, users)}
+        self._savings = {row[0]: row[1:] for row in _look_up(connection, _SAVINGS, users)}
 
     @property
-    def kind(self) -> str:
-        return {IDLE: "idle", UNMANAGED: "unmanaged"}.get(self.user, "jobs")
+    def are_all_simulated(self) -> bool:
+        return bool(self._accounts) and all(account.is_simulated for account in self._accounts)
+
+    def total(self, is_simulated: bool) -> Fields:
+        return self._tally(a for a in self._accounts if a.is_simulated == is_simulated)
+
+    def rows(self, by: str) -> list[Fields]:
+        """By `job`, `team` or `group`. The largest comes first."""
+        key_of: Callable[[Account], Any] = {
+            "job": lambda account: account.user,
+            "team": self._team,
+            "group": lambda account: account.group,
+        }[by]
+        members = defaultdict(list)
+        for account in self._accounts:
+            members[key_of(account), account.is_simulated].append(account)
+        rows = [
+            self._head(by, key) | {"simulated": is_simulated} | self._tally(accounts)
+            for (key, is_simulated), accounts in members.items()
+        ]
+        return sorted(rows, key=lambda row: -row["energy_kwh"])
+
+    def _team(self, account: Account) -> tuple[str | None, str]:
+        """With the kind, which tells the idle GPUs from a team that calls itself by their name."""
+        if account.user in _KINDS:
+            return account.user, _KINDS[account.user]
+        return self._jobs.get(account.user, _UNKNOWN_JOB)[_JOB_FIELDS.index("team")], "jobs"
+
+    def _head(self, by: str, key: Any) -> Fields:
+        if by == "group":
+            return {"group": key}
+        if by == "team":
+            return dict(zip(("team", "kind"), key, strict=True))
+        job = dict(zip(_JOB_FIELDS, self._jobs.get(key, _UNKNOWN_JOB), strict=True))
+        return {"job": key, **job, "gpus": job["gpus"] or None, "kind": _KINDS.get(key, "jobs")}
+
+    def _tally(self, accounts: Iterable[Account]) -> Fields:
+        tally = Tally()
+        for account in accounts:
+            tally.add(account.amounts, self._savings.get(account.user))
+        return tally.fields()
 
 
-def read_accounts(connection: sqlite3.Connection, sums: dict[int, Amounts]) -> list[Account]:
-    accounts = []
-    ids = sorted(sums)
-    for first in range(0, len(ids), _IDS_AT_ONCE):
-        some = ids[first : first + _IDS_AT_ONCE]
-        for row in connection.execute(_ACCOUNTS.format(",".join("?" * len(some))), some):
-            key, user, group, is_simulated, lifetime_j, *rest = loaded(row)
-            saving_j = rest[:3]
-            job = dict(zip(_JOB_FIELDS, rest[3:], strict=True))
-            job["gpus"] = job["gpus"] or None
-            tally = Tally(sums[key])
-            energy_j = tally.amounts.energy_j
-            if None not in saving_j and lifetime_j > 0:
-                prorated_j = (joules * energy_j / lifetime_j for joules in saving_j)
-                tally = Tally(tally.amounts, energy_j, *prorated_j)
-            accounts.append(Account(user, group, bool(is_simulated), job, tally))
-    return accounts
-
-
-def total(accounts: Iterable[Account]) -> Fields:
-    tally = Tally()
-    for account in accounts:
-        tally.add(account.tally)
-    return tally.fields()
-
-
-def _job(account: Account) -> Fields:
-    return {"job": account.user, **account.job, "kind": account.kind}
-
-
-def _team(account: Account) -> Fields:
-    """`kind` tells the idle GPUs from a team that calls itself by their name."""
-    team = account.job["team"] if account.kind == "jobs" else account.user
-    return {"team": team, "kind": account.kind}
-
-
-def _group(account: Account) -> Fields:
-    return {"group": account.group}
-
-
-HEADS: dict[str, Callable[[Account], Fields]] = {"job": _job, "team": _team, "group": _group}
-
-
-def by_head(accounts: Iterable[Account], by: str) -> list[Fields]:
-    """The largest comes first."""
-    heads: dict[tuple[Any, ...], tuple[Fields, Tally]] = {}
-    for account in accounts:
-        head = HEADS[by](account) | {"simulated": account.is_simulated}
-        key = tuple(head.values())
-        if key not in heads:
-            heads[key] = (head, Tally())
-        heads[key][1].add(account.tally)
-    rows = [head | tally.fields() for head, tally in heads.values()]
-    return sorted(rows, key=lambda row: -row["energy_kwh"])
+def _look_up(
+    connection: sqlite3.Connection, query: str, keys: Iterable[Any]
+) -> Iterator[tuple[Any, ...]]:
+    """`query` has braces where the keys go."""
+    values = stored(sorted(keys))
+    for first in range(0, len(values), _IDS_AT_ONCE):
+        some = values[first : first + _IDS_AT_ONCE]
+        yield from map(loaded, connection.execute(query.format(",".join("?" * len(some))), some))
 
 
 def by_day(sums: Sums, since_s: float, until_s: float, zone: local_days.UtcOffsets) -> list[Fields]:
