@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import ray
+from ray._private.state import available_resources_per_node
 
 NAMESPACE = "raypower"
 COORDINATOR = "coordinator"
@@ -51,6 +52,18 @@ def exit_for_good() -> None:
 
 def live_nodes() -> list[dict[str, Any]]:
     return [node for node in ray.nodes() if node["Alive"]]
+
+
+def allocated_nodes() -> set[str]:
+    """The ids of the nodes on which Ray has given a GPU or a CPU to something."""
+    free = available_resources_per_node()
+    return {
+        node["NodeID"]
+        for node in live_nodes()
+        for kind in ("GPU", "CPU")
+        if node["NodeID"] in free
+        and free[node["NodeID"]].get(kind, 0) < node["Resources"].get(kind, 0)
+    }
 
 
 def node_index(node_id: str) -> int:

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Mapping
 from urllib.parse import quote
 
-from ray.util.metrics import Gauge
+from ray.util.metrics import Counter, Gauge
 
 _LONGEST_LABEL = 255
 _DIGEST_LENGTH = 8
@@ -32,3 +32,21 @@ class Gauges:
         for gauge, value in zip(self._gauges, values, strict=True):
             if value is not None:
                 gauge.set(value, labels)
+
+
+class Counters:
+    """Prometheus counters that follow totals. While a total is below its highest, nothing rises."""
+
+    def __init__(self, name: str, meaning: str, tags: tuple[str, ...]) -> None:
+        self._tags = tags
+        self._counter = Counter(f"raypower_{name}", meaning, tags)
+        self._highest: dict[object, float] = {}
+
+    def follow(self, totals: Mapping[object, tuple[tuple[str, ...], float]]) -> None:
+        """Each total has a key of its own, and the tags of the series that it adds to."""
+        self._highest = {key: self._highest.get(key, 0.0) for key in totals}
+        for key, (tags, total) in totals.items():
+            if total > self._highest[key]:
+                labels = dict(zip(self._tags, map(as_label, tags), strict=True))
+                self._counter.inc(total - self._highest[key], labels)
+                self._highest[key] = total

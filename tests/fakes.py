@@ -29,6 +29,7 @@ class FakeGpu:
     watts: float = 650.0
     broken: bool = False
     pids: tuple = ()
+    is_idle: bool = False
 
     def range_w(self):
         return 200.0, 700.0
@@ -55,7 +56,7 @@ class FakeGpu:
         return self.pids
 
     def telemetry(self):
-        return Telemetry(power_w=self.watts - 10)
+        return Telemetry(power_w=70.0 if self.is_idle else self.watts - 10)
 
 
 @dataclass

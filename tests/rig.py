@@ -32,6 +32,8 @@ class Rig:
     def __init__(self, nodes=2, sysfs=None):
         self.now_s, self.cpu_use, self.totals_w = 1.0, 0.1, []
         self.wall_offset_s = 1_800_000_000.0
+        # The GPUs that work for something other than a job.
+        self.busy = set()
         self.store, self.jobs, self.frozen, self.gone = MemoryStore(), [], set(), set()
         self.cpu_limits = [rapl(sysfs / str(n)) for n in range(nodes)] if sysfs else []
         self.hosts = [
@@ -91,7 +93,10 @@ class Rig:
             for key in self.arbiter.tick(self.now_s):
                 self.nodes[self.keys.index(key)].wake()
             run_records.update(self.arbiter, self.now_s)
+            used = {gpu for job in self.jobs if job.running for gpu in job.gpus} | self.busy
             for n in live:
+                for slot, gpu in enumerate(self.hosts[n].gpus.values()):
+                    gpu.is_idle = 2 * n + slot not in used
                 self.hosts[n].keeper.sensors.sweep()
                 if n not in self.frozen:
                     self.nodes[n].beat(self.now_s, self.cpu_use)
@@ -118,6 +123,7 @@ class RigJob:
         self.rig, self.gpus, self.attempts, self.lines, self.loader_s = rig, gpus, 0, [], 0.0
         # With a blindness, the steps have no marks, as the probe sends them.
         self.blindness = None
+        self.running = False
         # With a `Shape`, it is a hybrid job.
         self.shape = None
         settings = given(Config(**{"warmup_steps": 0} | settings))

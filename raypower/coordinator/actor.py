@@ -16,11 +16,12 @@ from raypower import actors
 from raypower.actor_shells import coordinator_shell
 from raypower.actors import COORDINATOR, STATE_FILE
 from raypower.config import ConfigError
-from raypower.coordinator import change_log, gpu_names, run_records, store, view
+from raypower.coordinator import change_log, gpu_names, history_queries, run_records, store, view
 from raypower.coordinator.agent_starter import AgentStarter
 from raypower.coordinator.arbiter import Arbiter
 from raypower.coordinator.commands import Commands
 from raypower.coordinator.gauges import ClusterGauges
+from raypower.coordinator.history_thread import HistoryThread
 from raypower.devices.registry import Hardware
 from raypower.keeper.calls import ParallelCalls, list_gpus
 from raypower.keeper.doctor import examine_node
@@ -58,6 +59,7 @@ class Coordinator:
         file = store.SavedFile(state_root() / store.FOLDER, former)
         # The time is an epoch above that of most coordinators whose state was lost.
         self._arbiter = Arbiter(file, time.time_ns() // 1000, self._used_s)
+        self._history = HistoryThread(self._arbiter, self._lock, file)
         self._gauges = ClusterGauges()
         self._state_path = logs / STATE_FILE
         self._agents = AgentStarter()
@@ -70,7 +72,7 @@ class Coordinator:
         with self._lock:
             state = view.describe(self._arbiter, time.monotonic())
         assert state["coordinator"]
-        state["coordinator"]["warnings"] += self._agents.warnings()
+        state["coordinator"]["warnings"] += self._agents.warnings() + self._history.writer.warnings
         return state
 
     def heartbeat(self, packed: bytes) -> bytes:
@@ -97,19 +99,34 @@ class Coordinator:
             return {"starter": self._starter}
         if isinstance(command, commands.Doctor):
             return examine_cluster()
+        if isinstance(command, commands.Energy):
+            return self._query_history(command)
+        if isinstance(command, commands.Restore):
+            # The idle GPUs are no longer counted once the budgets have ended.
+            self._history.flush()
         self._take_census()
         with self._lock:
             self._used_s = time.monotonic()
             answer = Commands(self._arbiter, self._used_s).run(command)
         self._tick()
         self._publish()
+        self._history.flush()
         if isinstance(command, commands.Restore):
             answer["nodes"] = _on_every_node(_restore_here, answer["force"])
         return answer
 
+    def _query_history(self, command: commands.Energy) -> dict[str, Any]:
+        """A task reads the file, so that no heartbeat waits for a long query."""
+        self._history.flush()
+        writer = self._history.writer
+        here = actors.placed_on(ray.get_runtime_context().get_node_id())
+        task = ray.remote(history_queries.answer).options(**here).remote(writer.folder, command)
+        return {"task": task, "warnings": writer.warnings}
+
     def _do_chores(self) -> None:
         periods_s = {
             self._take_census: 2.0,
+            self._note_allocations: 2.0,
             self._tick: _TICK_S,
             self._publish: 2.0,
             self._export: 5.0,
@@ -138,6 +155,12 @@ class Coordinator:
         with self._lock:
             self._arbiter.take_census(census)
 
+    def _note_allocations(self) -> None:
+        allocated = actors.allocated_nodes()
+        with self._lock:
+            for node in self._arbiter.nodes.values():
+                node.is_allocated = node.node_id in allocated
+
     def _tick(self) -> None:
         with self._lock:
             now_s = time.monotonic()
@@ -162,6 +185,7 @@ class Coordinator:
             self._gauges.show(self._arbiter, time.monotonic())
 
     def _leave(self) -> None:
+        self._history.flush()
         self._state_path.unlink(missing_ok=True)
         actors.exit_for_good()
 

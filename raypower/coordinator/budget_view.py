@@ -1,7 +1,7 @@
 """The budgets in `state()`: limits, caps, draw, and who lends what to whom."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from raypower.coordinator.administration import Administration
 from raypower.coordinator.arbiter import Arbiter
@@ -25,7 +25,11 @@ def cluster_budgets(arbiter: Arbiter) -> list[BudgetState]:
     heard = sorted(arbiter.nodes.values(), key=lambda node: node.heard_s)
     devices = {name: device for node in heard for name, device in node.devices.items()}
     unknown = _why_unknown(arbiter)
-    return [_describe_level(tree, level, devices, unknown) for level in tree.levels]
+    ages_s = {node.key: node.reading_age_s(arbiter.ticked_s) for node in heard}
+    budgets = [_describe_level(tree, level, devices, unknown) for level in tree.levels]
+    for level, budget in zip(tree.levels, budgets, strict=True):
+        _set_age(budget, (ages_s[key] for key in level.nodes if key in ages_s))
+    return budgets
 
 
 def job_budgets(job: Job) -> list[BudgetState]:
@@ -44,6 +48,7 @@ def job_budgets(job: Job) -> list[BudgetState]:
             node = attempt.nodes[key]
             budget = _describe_use("node", node.node_id, node.host, limit_w, devices)
             nodes = [node]
+        _set_age(budget, (node.reading_age_s(job.ticked_s) for node in nodes))
         why = "the job is paused" if job.is_frozen else "the cut has not been read back everywhere"
         shortfall_w = steering.shortfall_w(key)
         _set_status(budget, shortfall_w, [why] if shortfall_w else [])
@@ -123,6 +128,11 @@ def _describe_use(
         "why": [],
         "loans": [],
     }
+
+
+def _set_age(budget: BudgetState, ages_s: Iterable[float]) -> None:
+    if budget["power_w"] is not None:
+        budget["power_age_s"] = round(max(ages_s, default=0.0), 1)
 
 
 def _set_status(budget: BudgetState, shortfall_w: float, why: list[str]) -> None:

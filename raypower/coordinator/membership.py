@@ -20,9 +20,14 @@ def is_in_ray(key: str, census: Census) -> bool:
     return NodeKey.parse(key).node_id in census
 
 
+def group_of(node: NodeState, census: Census, group_label: str) -> str | None:
+    labels = census[node.node_id][0] if node.node_id in census else {}
+    return labels.get(group_label) or node.group
+
+
 def as_member(node: NodeState, before: Member | None, census: Census, group_label: str) -> Member:
     """A GPU that a node has once listed goes on counting, whether or not it still answers."""
-    labels, has_gpus = census[node.node_id]
+    _, has_gpus = census[node.node_id]
     listed_w = node.inventory_w or {}
     read_w = {name: most_w for name, most_w in listed_w.items() if most_w}
     read = set(map(gpu_names.bare, read_w))
@@ -31,7 +36,7 @@ def as_member(node: NodeState, before: Member | None, census: Census, group_labe
     expected = max(len(listed_w), int(has_gpus), len(known_w) + (before.unread if before else 0))
     return Member(
         host=node.host,
-        group=labels.get(group_label) or node.group,
+        group=group_of(node, census, group_label),
         most_w=most_w,
         unread=max(0, expected - len(most_w)),
     )

@@ -19,6 +19,14 @@ RETRY_S = 10.0
 UNKNOWN_DEVICE = DeviceReport()
 
 _REFUSALS_KEPT = 256
+# A GPU works if it draws over this share of its highest cap, or over this share of its cap.
+# Idle data-centre GPUs draw up to a quarter of their highest caps, and small ones up to 30 W.
+_WORKING_SHARE = 0.4
+_CAPPED_SHARE = 0.9
+_LEAST_WORKING_W = 45.0
+# A node is idle once its GPUs have been seen so for this long. A keeper that has just been asked
+# needs two readings, 2 s apart, before it trusts a counter.
+_IDLE_AFTER_S = 7.0
 
 
 @dataclass
@@ -32,6 +40,10 @@ class NodeState:
     number: int = -1
     # When its keeper last reported.
     heard_s: float = -math.inf
+    # When one of its GPUs was last seen working, or its keeper reported again after a silence.
+    active_s: float = -math.inf
+    # Whether Ray has given any of its GPUs or CPUs to a task or an actor.
+    is_allocated: bool = False
     devices: dict[str, DeviceReport] = field(default_factory=dict)
     budget_id: str | None = None
     # As its keeper names it.
@@ -60,6 +72,11 @@ class NodeState:
     @cached_property
     def is_simulated(self) -> bool:
         return NodeKey.parse(self.key).is_simulated
+
+    @property
+    def clock_s(self) -> float:
+        """Its own monotonic time at its last heartbeat."""
+        return self.number / 1e6
 
     def on_heartbeat(self, heartbeat: Heartbeat, now_s: float) -> None:
         self.host = heartbeat.host
@@ -90,6 +107,16 @@ class NodeState:
         """Whether its keeper holds the device, and cannot read its cap."""
         device = self.device(name)
         return device.hold is not None and device.cap_w is None
+
+    @property
+    def is_idle(self) -> bool:
+        """As it was last heard, and as Ray has it now."""
+        return not self.is_allocated and self.heard_s - self.active_s >= _IDLE_AFTER_S
+
+    def reading_age_s(self, now_s: float) -> float:
+        """Of the oldest of its sensors' readings."""
+        oldest_s = max((device.age_s for device in self.devices.values()), default=0.0)
+        return max(0.0, now_s - self.heard_s) + oldest_s
 
     def is_beating(self, now_s: float) -> bool:
         return now_s - self.heard_s <= HEARTBEAT_S
@@ -155,6 +182,9 @@ class NodeState:
         }
 
     def _take_report(self, report: Report, now_s: float) -> None:
+        is_busy = any(is_working(d, d.telemetry.power_w) for d in report.devices.values())
+        if is_busy or now_s - self.heard_s > SILENCE_S:
+            self.active_s = now_s
         self.heard_s = now_s
         self.budget_id = report.budget_id
         self.group = report.group
@@ -186,6 +216,14 @@ class NodeState:
             self.refused_s = now_s
             self.refused = dict(list(self.refused.items())[-_REFUSALS_KEPT:])
             self.refused.update(final.items())
+
+
+def is_working(device: DeviceReport, draw_w: float | None) -> bool:
+    """Whether this draw is more than the device would have with nothing to do."""
+    if draw_w is None or device.range_w is None or draw_w < _LEAST_WORKING_W:
+        return False
+    most_w = device.range_w[1]
+    return draw_w > min(_WORKING_SHARE * most_w, _CAPPED_SHARE * (device.cap_w or most_w))
 
 
 def _most_w(device: DeviceReport, before_w: float | None) -> float:

@@ -89,6 +89,7 @@ class SavedFile:
     """
 
     def __init__(self, home: Path, former_homes: Sequence[Path] = ()) -> None:
+        self.home = home
         self._home = DurableFile(home / _FILE)
         self._former = [DurableFile(folder / _FILE) for folder in former_homes]
         self._file = self._home

@@ -42,7 +42,7 @@ class Visits:
         member = self._roster.members.get(node.key)
         if not node.is_listed or member is None or member.unread:
             return True
-        if node.heard_s < self._stale_s or self._is_outdated(node):
+        if not node.is_idle or node.heard_s < self._stale_s or self._is_outdated(node):
             return True
         return any(map(node.is_unread, node.devices))
 

@@ -2,6 +2,9 @@
 
 # Over many readings a sound counter agrees with the power sensor to within this share.
 _AGREEMENT = 0.25
+# A smaller disagreement than that is worth a warning, once this many readings show it.
+_SUSPECT_SHARE = 0.1
+_SUSPECT_COMPARISONS = 30
 # Each reading's weight in that comparison fades by this factor with every later one.
 _FADING = 0.98
 
@@ -33,6 +36,12 @@ class CounterCheck:
         self._last: tuple[float, float] | None = None
         self._counted_w = 0.0
         self._sensed_w = 0.0
+        self.comparisons = 0
+
+    @property
+    def is_suspect(self) -> bool:
+        disagrees = abs(self._counted_w - self._sensed_w) > _SUSPECT_SHARE * self._sensed_w
+        return disagrees and self.comparisons >= _SUSPECT_COMPARISONS
 
     @property
     def is_sound(self) -> bool:
@@ -46,6 +55,7 @@ class CounterCheck:
             return None
         mean_w = (energy_j - last[1]) / (now_s - last[0])
         if power_w:
+            self.comparisons += 1
             self._counted_w = _FADING * self._counted_w + mean_w
             self._sensed_w = _FADING * self._sensed_w + power_w
         return mean_w

@@ -103,7 +103,7 @@ class Keeper:
             listed=listed,
             refused=[(seat, str(error)) for seat, error in failures.items()],
             retryable=[seat for seat, error in failures.items() if not isinstance(error, Refusal)],
-            warnings=warnings,
+            warnings=warnings + self.sensors.warnings(devices),
         )
 
     def watch(self) -> None:
@@ -289,7 +289,7 @@ class Keeper:
         else:
             report.cap_w = sensed.cap_w
             report.range_w = sensed.range_w
-            report.telemetry = sensed.telemetry
+            report.telemetry, report.age_s = self.sensors.latest(sensed)
         entry = self._holds.entries.get(name)
         if entry:
             self._holds.check(name, report.cap_w)

@@ -4,7 +4,7 @@ import functools
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from raypower.devices.energy import CounterCheck
@@ -77,6 +77,24 @@ class Sensors:
             sensed.asked_s = now_s
         return sensed
 
+    def latest(self, sensed: Sensed) -> tuple[Telemetry, float]:
+        """A device's readings, and their age."""
+        with self._lock:
+            return sensed.telemetry, round(self._clock() - sensed.sensed_s, 3)
+
+    def warnings(self, names: Iterable[str]) -> list[str]:
+        """For those of these devices whose counter and power sensor have long disagreed."""
+        warnings = []
+        for name in names:
+            sensed = self._sensed.get(name)
+            if sensed and sensed.counter.is_suspect:
+                source = "the counter" if sensed.counter.is_sound else "the sensor"
+                warnings.append(
+                    f"the energy counter of {name} disagrees with its power sensor, "
+                    f"and its energy is taken from {source}"
+                )
+        return warnings
+
     def note_cap(self, name: str, cap_w: float) -> None:
         with self._lock:
             sensed = self._sensed.get(name)
@@ -107,7 +125,8 @@ class Sensors:
         now_s = self._clock()
         # A counter misses nothing between two readings, as a power sensor does.
         mean_w = sensed.counter.mean_w(now.energy_j, now.power_w, now_s)
-        if not sensed.counter.is_sound:
+        is_unchecked = now.power_w and not sensed.counter.comparisons
+        if is_unchecked or not sensed.counter.is_sound:
             now = replace(now, energy_j=None)
         elif mean_w and sensed.range_w and mean_w < 1.5 * sensed.range_w[1]:
             now = replace(now, power_w=round(mean_w, 1))

@@ -69,9 +69,12 @@ class Hold(Struct, kw_only=True, gc=False):
 
 
 class DeviceReport(Struct, kw_only=True, gc=False):
+    """`age_s` is how long ago the `telemetry` was read."""
+
     cap_w: float | None = None
     range_w: tuple[float, float] | None = None
     telemetry: Telemetry = Telemetry()
+    age_s: float = 0.0
     hold: Hold | None = None
     error: str | None = None
 

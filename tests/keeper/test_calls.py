@@ -91,6 +91,21 @@ def test_a_counter_that_disagrees_with_the_power_sensor_is_not_believed():
     assert readings == {1.05: (294, True), 0.6: (280, False), 0.07: (280, False)}
 
 
+@pytest.mark.parametrize(("rate", "source"), [(0.97, None), (0.85, "counter"), (0.6, "sensor")])
+def test_a_counter_is_checked_before_it_is_passed_on_and_a_wrong_one_is_named(rate, source):
+    host = FakeHost()
+    now_s = [0]
+    sensors = Sensors(host, lambda: now_s[0])
+    host.gpus["a"].telemetry = lambda: Telemetry(power_w=280.0, energy_j=rate * 280 * now_s[0])
+    counts_j = []
+    for now_s[0] in range(2, 80, 2):
+        sensed = sensors.of("a")
+        sensors.sweep()
+        counts_j.append(sensed.telemetry.energy_j)
+    assert counts_j[0] is None
+    assert [text.split()[-1] for text in sensors.warnings(["a"])] == ([source] if source else [])
+
+
 def test_the_claims_of_a_pods_workers_look_through_the_processes_once(monkeypatch):
     scans = []
     monkeypatch.setattr(psutil, "pids", lambda: scans.append(1) or [])

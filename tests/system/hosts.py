@@ -99,7 +99,8 @@ class Gpu:
         return []
 
     def telemetry(self):
-        return Telemetry(power_w=self.watts - 10)
+        is_used = any(job.workers and self in job.gpus for job in self.host.world.jobs)
+        return Telemetry(power_w=self.watts - 10 if is_used else self.highest_w / 10)
 
 
 class HangingCalls(Calls):

@@ -31,4 +31,4 @@ scaling = ray.train.ScalingConfig(
 )
 trainer = ray.train.torch.TorchTrainer(loop, scaling_config=scaling)
 settings = {"name": NAME, "mode": MODE, "budget_w": int(BUDGET_W) or None, "warmup_steps": 5}
-raypower.attach(trainer, devices="simulated", require_control=True, **settings).fit()
+raypower.attach(trainer, devices="simulated", require_control=True, team="speech", **settings).fit()

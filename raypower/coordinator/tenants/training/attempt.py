@@ -11,7 +11,6 @@ from raypower.arrays import Floats
 from raypower.control import Gpu, Sample
 from raypower.coordinator.nodes import NodeState
 from raypower.measure import kinds
-from raypower.measure.energy import EnergyMeter
 from raypower.measure.lateness import MeasuredStep
 from raypower.measure.signals import Signal, SteadySignal, contents_of
 from raypower.measure.step_table import StepTable
@@ -65,7 +64,6 @@ class Attempt:
         self._step_s = 0.0
         self._signal = SteadySignal()
         self._problem_s = -math.inf
-        self.meter = EnergyMeter(group.world_size)
 
     def is_live(self, now_s: float) -> bool:
         return not self.ended and now_s - self._heard_s < _LIFELESS_S
@@ -113,7 +111,6 @@ class Attempt:
                 self.nodes[node.key] = node
             if is_new or member.ended or not self.ended:
                 self.devices[member.rank] = node.device(member.device)
-                self.meter.see(member.rank, self.devices[member.rank].telemetry.power_w, now_s)
             if member.problem and not self.problem:
                 self.problem = f"rank {member.rank}: {member.problem}"
                 self._problem_s = now_s

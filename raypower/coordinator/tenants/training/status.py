@@ -1,5 +1,6 @@
 """What users are told of a job: its phase, what it waits for, its diagnosis and its warnings."""
 
+from raypower.coordinator.metering import Tally
 from raypower.coordinator.tenants.training import lifecycle
 from raypower.coordinator.tenants.training.attempt import Attempt
 from raypower.coordinator.tenants.training.job import Job
@@ -9,6 +10,8 @@ from raypower.protocol.ids import node_label
 from raypower.protocol.state import Diagnosis, JobPhase, Waiting
 
 _MOST_WARNINGS = 20
+# Gaps in the readings are worth a warning above this share of a job.
+_NOTABLE_SHARE = 0.02
 
 
 def phase(job: Job, now_s: float) -> JobPhase:
@@ -55,7 +58,7 @@ def warnings(job: Job) -> list[str]:
     found = job.steering.advice(job.is_frozen) if job.steering else []
     if job.config.mode == "observe" and (job.config.budget_w or job.config.node_budget_w):
         found.append("observe mode keeps no budget; for that, set mode to gpu-realloc")
-    found += _signal_warnings(attempt)
+    found += _signal_warnings(attempt) + _energy_warnings(job.energy)
     found += [device.error for device in attempt.devices.values() if device.error]
     for node in attempt.nodes.values():
         found += node.warnings
@@ -70,11 +73,18 @@ def _signal_warnings(attempt: Attempt) -> list[str]:
         found.append("its steps have stopped, so its caps stay as they were last tuned")
     elif control.remedy and (attempt.is_uniform or attempt.lacks_steps()):
         found.append(f"its control is only {control.kind.value}, as {control.reason}")
-    if attempt.has_steps and attempt.meter.unread:
+    return found
+
+
+def _energy_warnings(tally: Tally) -> list[str]:
+    found = []
+    if tally.estimated_j > _NOTABLE_SHARE * tally.energy_j > 0:
         found.append(
-            f"{attempt.meter.unread} of its GPUs give no power reading, so its energy counts them "
-            "at the others' mean"
+            "some of its GPUs gave no power reading for a time, so a part of its energy is an "
+            "estimate; `raypower energy` says how much"
         )
+    if tally.unread_s > _NOTABLE_SHARE * tally.gpu_s > 0:
+        found.append("its energy is too low, as it lacks a time in which no GPU gave a reading")
     return found
 
 

@@ -1,0 +1,148 @@
+"""Follows how each budget window is kept, for the energy history."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from raypower.coordinator.arbiter import Arbiter
+from raypower.coordinator.budget_view import cluster_budgets
+from raypower.coordinator.window_view import budgets_under
+from raypower.protocol.ids import LevelName
+from raypower.protocol.state import BudgetState
+from raypower.protocol.windows import Window
+from raypower.report.history.entries import WindowEntry
+
+# A window is looked at from this long before it begins, to know how it stood at that moment.
+_LOOK_AHEAD_S = 30.0
+# A working node's draw is no longer known once its reading is older than this.
+_CURRENT_S = 15.0
+
+
+class _Look(NamedTuple):
+    """A window's level at one moment."""
+
+    fits: bool
+    draw_w: float | None
+
+
+_UNSEEN = _Look(fits=False, draw_w=None)
+
+
+class Compliance:
+    """It errs against raypower: the time between two looks fits only if both of them do."""
+
+    def __init__(self, arbiter: Arbiter, now_s: float) -> None:
+        self._arbiter = arbiter
+        self._looked_s = now_s
+        self._looks: dict[str, _Look] = {}
+        self._open = {window.id: self._first_entry(window) for window in arbiter.saved.windows}
+        self._changed = dict(self._open)
+
+    def look(self, now_s: float) -> None:
+        """Called about once a second."""
+        arbiter = self._arbiter
+        wall_s = arbiter.wall_clock()
+        # By the monotonic clock, so that a step of the wall clock is not taken for time watched.
+        since_s = wall_s - (now_s - self._looked_s)
+        self._looked_s = now_s
+        windows = {window.id: window for window in arbiter.saved.windows}
+        for window in windows.values():
+            if window.id not in self._open:
+                self._open[window.id] = self._changed[window.id] = self._first_entry(window)
+        near = [w for w in windows.values() if _is_near(w, wall_s)]
+        levels = cluster_budgets(arbiter) if near else []
+        looks = {w.id: self._look_at(w, budgets_under(arbiter, w, levels), now_s) for w in near}
+        for window_id, before in list(self._open.items()):
+            last = self._looks.get(window_id, _UNSEEN)
+            entry = _after(before, last, looks.get(window_id, last), since_s, wall_s)
+            self._open[window_id] = entry
+            if window_id not in windows:
+                del self._open[window_id]
+                if entry.until_s is None or wall_s < entry.until_s:
+                    entry = entry._replace(until_s=wall_s, is_cancelled=True)
+            if entry != before:
+                self._changed[window_id] = entry
+        self._looks = looks
+
+    def take_entries(self) -> list[WindowEntry]:
+        """Those that have changed since the last call."""
+        entries = list(self._changed.values())
+        self._changed = {}
+        return entries
+
+    def _first_entry(self, window: Window) -> WindowEntry:
+        return WindowEntry(
+            id=window.id,
+            epoch=self._arbiter.epoch,
+            level=window.level,
+            is_simulated=self._is_simulated(window),
+            limit_w=window.limit_w,
+            from_s=window.from_s,
+            until_s=window.until_s,
+            ramp_s=window.ramp_s,
+            is_cancelled=False,
+            complied_s=None,
+            watched_s=0.0,
+            pending_s=0.0,
+            over_s=0.0,
+            unmeasured_s=0.0,
+            energy_j=0.0,
+            peak_w=None,
+        )
+
+    def _is_simulated(self, window: Window) -> bool:
+        kind, name = LevelName.parse(window.level)
+        if kind == "job":
+            jobs = self._arbiter.jobs()
+            return any(job.id == name and job.config.devices == "simulated" for job in jobs)
+        tree = self._arbiter.administration
+        return tree is not None and tree.is_simulated
+
+    def _look_at(self, window: Window, budgets: Sequence[BudgetState], now_s: float) -> _Look:
+        """Where a name stands for several Ray nodes, the limit is on each, so the worst counts."""
+        if not budgets:
+            return _UNSEEN
+        fits = all(
+            budget["status"] == "in-force" and (budget["limit_w"] or 0.0) <= window.limit_w
+            for budget in budgets
+        )
+        draws_w = [budget["power_w"] for budget in budgets if budget["power_w"] is not None]
+        is_known = len(draws_w) == len(budgets) and self._is_current(window, budgets[0], now_s)
+        return _Look(fits, max(draws_w) if is_known else None)
+
+    def _is_current(self, window: Window, budget: BudgetState, now_s: float) -> bool:
+        """An idle node has no agent, and counts at its last reading."""
+        tree = self._arbiter.administration
+        if budget["level"] == "job" or tree is None:
+            return (budget["power_age_s"] or 0.0) <= _CURRENT_S
+        levels = tree.levels_named(window.level)
+        nodes = (self._arbiter.nodes.get(key) for level in levels for key in level.nodes)
+        return all(n and (n.is_idle or n.reading_age_s(now_s) <= _CURRENT_S) for n in nodes)
+
+
+def _is_near(window: Window, wall_s: float) -> bool:
+    has_ended = window.until_s is not None and wall_s >= window.until_s
+    return wall_s >= window.from_s - _LOOK_AHEAD_S and not has_ended
+
+
+def _after(
+    entry: WindowEntry, last: _Look, now: _Look, since_s: float, wall_s: float
+) -> WindowEntry:
+    """The entry, with the part of the time from `since_s` to `wall_s` that lies in its window."""
+    start_s = max(since_s, entry.from_s)
+    end_s = wall_s if entry.until_s is None else min(wall_s, entry.until_s)
+    span_s = end_s - start_s
+    if span_s <= 0:
+        return entry
+    entry = entry._replace(watched_s=entry.watched_s + span_s)
+    has_fitted = last.fits and now.fits
+    if not has_fitted:
+        entry = entry._replace(pending_s=entry.pending_s + span_s)
+    if now.fits and entry.complied_s is None:
+        entry = entry._replace(complied_s=start_s if has_fitted else end_s)
+    if now.draw_w is None:
+        return entry._replace(unmeasured_s=entry.unmeasured_s + span_s)
+    return entry._replace(
+        over_s=entry.over_s + (span_s if now.draw_w > entry.limit_w else 0.0),
+        energy_j=entry.energy_j + now.draw_w * span_s,
+        peak_w=max(entry.peak_w or 0.0, now.draw_w),
+    )

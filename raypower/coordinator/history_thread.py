@@ -1,0 +1,80 @@
+"""The coordinator's thread for the energy history, so that a slow disk delays no heartbeat."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from raypower.coordinator.arbiter import Arbiter
+from raypower.coordinator.history_feed import HistoryFeed
+from raypower.coordinator.history_writer import HistoryWriter
+from raypower.coordinator.store import SavedFile
+
+log = logging.getLogger(__name__)
+
+_LOOK_S = 1.0
+_WRITE_S = 10.0
+# The share of its time that the coordinator gives to the history, however large the cluster.
+_TIME_SHARE = 0.025
+# Heartbeats wait while a command does, so it waits no longer than this for the disk.
+_PATIENCE_S = 1.0
+
+
+class HistoryThread:
+    """`lock` guards the arbiter, and is never held while the disk is waited for."""
+
+    def __init__(self, arbiter: Arbiter, lock: threading.Lock, file: SavedFile) -> None:
+        self._arbiter = arbiter
+        self._lock = lock
+        self._file = file
+        self._feed = HistoryFeed(arbiter, time.monotonic())
+        self.writer = HistoryWriter(file.home)
+        # Each is set once all that came before it has been written.
+        self._requests: queue.SimpleQueue[threading.Event] = queue.SimpleQueue()
+        meters = self.writer.saved_meters(file.folder)
+        if meters:
+            arbiter.metering.resume(meters)
+        threading.Thread(target=self._run, name="history", daemon=True).start()
+
+    def flush(self) -> None:
+        """Have all that is known by now written, and wait a little for that."""
+        done = threading.Event()
+        self._requests.put(done)
+        done.wait(_PATIENCE_S)
+
+    def _run(self) -> None:
+        rest_s = _LOOK_S
+        due_s = time.monotonic() + _WRITE_S
+        while True:
+            request = None
+            with suppress(queue.Empty):
+                request = self._requests.get(timeout=rest_s)
+            if request or self._arbiter.budget_changes or time.monotonic() >= due_s:
+                rest_after_s = _rest_after(self._write)
+                due_s = time.monotonic() + max(_WRITE_S, rest_after_s)
+            else:
+                rest_s = max(_LOOK_S, _rest_after(self._look))
+            if request:
+                request.set()
+
+    def _look(self) -> None:
+        with self._lock:
+            self._feed.compliance.look(time.monotonic())
+
+    def _write(self) -> None:
+        with self._lock:
+            batch = self._feed.take(time.monotonic())
+            folder = self._file.folder
+        self.writer.write(batch, folder, self._arbiter.wall_clock())
+
+
+def _rest_after(chore: Callable[[], None]) -> float:
+    """Does the chore, and returns how long to rest to keep within the share of time."""
+    began_s = time.thread_time()
+    try:
+        chore()
+    except Exception:
+        log.exception("raypower: the energy history failed")
+    return (time.thread_time() - began_s) / _TIME_SHARE
