@@ -3,10 +3,8 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
-
-from msgspec.structs import replace
 
 from raypower.budget.ledger import Ledger
 from raypower.config import ClusterConfig
@@ -20,8 +18,9 @@ from raypower.coordinator.schedule import Schedule
 from raypower.coordinator.store import Member, Saved, Store
 from raypower.coordinator.tenants.tenant import Tenant
 from raypower.coordinator.tenants.training.job import DRIVER_SILENCE_S, Job
+from raypower.coordinator.turnover import Turnover
 from raypower.protocol.grants import HEARTBEAT_S, Grant, Seat
-from raypower.protocol.ids import LevelName, NodeKey, Owner, loan_id, node_label
+from raypower.protocol.ids import LevelName, NodeKey, Owner, loan_id
 from raypower.protocol.messages import Changes, Heartbeat, JobSpec, Reply
 from raypower.report.history.entries import BudgetChange
 
@@ -69,10 +68,7 @@ class Arbiter:
         self._budget_id_changed_s = now_s
         # With nothing saved, only a job's driver knows what was done to the job.
         self._drivers_awaited_s = -math.inf if self.saved.epoch else now_s + DRIVER_SILENCE_S
-        # Since when each node has been missing from Ray.
-        self._missed_s: dict[str, float] = {}
-        # The nodes that have told, since the last tick, of budgets that are not up.
-        self._under_unknown_budgets: set[str] = set()
+        self.turnover = Turnover(self.disk, self.ledger, self.nodes, self._follow_members)
         self.disk.try_to_save()
         config = ClusterConfig(**self.saved.cluster)
         self.schedule = Schedule(self.disk, wall_clock, self._note_budget)
@@ -184,7 +180,7 @@ class Arbiter:
         if heartbeat.report is None:
             return
         if node.budget_id and self.administration is None:
-            self._under_unknown_budgets.add(node.key)
+            self.turnover.under_unknown_budgets.add(node.key)
         standings = node.standings(self.ledger.budget_id)
         self.ledger.on_report(node.key, heartbeat.number, heartbeat.report.acknowledged, standings)
         self._meter(node, heartbeat)
@@ -221,13 +217,16 @@ class Arbiter:
         for job in self._jobs.values():
             job.tick(now_s)
         self.follow_windows(now_s)
-        self._note_unknown_budgets()
+        self.turnover.note_unknown_budgets()
         self.disk.catch_up()
         if self.census is None:
             return []
         alive = self._governed_nodes()
-        self._enrol(alive, self.census)
-        self._retire(self.census, now_s)
+        after_s = _FORGET_AFTER_S
+        if self.administration:
+            after_s = self.administration.config.forget_after_s
+            self.turnover.enrol(alive, self.census, self.administration.config)
+        self.turnover.retire(self.census, after_s, self._jobs.values(), now_s)
         needed = [key for key in self.unwatched(now_s) if membership.is_in_ray(key, self.census)]
         administration = self.administration
         if administration:
@@ -280,6 +279,7 @@ class Arbiter:
         """It works with a full disk. Each member counts as departed until it has been restored."""
         state_dir = self.saved.cluster.get("state_dir")
         windows = self.saved.windows
+        departed = self.turnover.departed_with(self.saved.members)
         self.disk.insist_or_erase(
             budget_id=None,
             past_budget_ids=self._budget_ids_before(None),
@@ -287,7 +287,7 @@ class Arbiter:
             members={},
             windows=[],
             forced=[],
-            departed=membership.still_departed(self._departed_with(self.saved.members), ()),
+            departed=membership.still_departed(departed, ()),
         )
         self.schedule.note_cancelled(windows, cause)
         self._follow_budgets(ClusterConfig(), cause)
@@ -338,26 +338,9 @@ class Arbiter:
             )
             self.schedule.limit_levels(self.administration)
 
-    # Nodes that join and leave
-
-    def give_up_watching(self, keys: Collection[str]) -> None:
-        """They have left Ray. Their keepers have most likely restored them, but nobody saw it."""
-        left = [self.disk.watched.pop(key) for key in keys if key in self.disk.watched]
-        if left:
-            self.disk.insist(departed=membership.still_departed(self.saved.departed + left, ()))
-
-    def _note_unknown_budgets(self) -> None:
-        """A node under budgets whose record was lost counts as departed, until it is restored."""
-        noted = {member.node for member in self.saved.departed}
-        nodes = (self.nodes[key] for key in sorted(self._under_unknown_budgets - noted))
-        found = [
-            Member(host=node.host, group=None, most_w=node.held_for_cluster(), node=node.key)
-            for node in nodes
-        ]
-        self._under_unknown_budgets.clear()
-        found = membership.still_departed(found, ())
-        if found:
-            self.disk.insist(departed=membership.still_departed(self.saved.departed + found, ()))
+    def _follow_members(self) -> None:
+        if self.administration:
+            self._administer(self.administration.config)
 
     def _governed_nodes(self) -> list[str]:
         """The live nodes that the administrator's budgets are for."""
@@ -369,87 +352,3 @@ class Arbiter:
             for node_id, (_, has_gpus) in self.census.items()
             if has_gpus or is_simulated or node_id in self.saved.members
         ]
-
-    def _enrol(self, alive: list[str], census: Census) -> None:
-        """A node is counted only once that is saved, so that the next coordinator counts it too."""
-        if self.administration is None:
-            return
-        before = self.saved.members
-        label = self.administration.config.group_label
-        changed = {}
-        for key in alive:
-            if key in self.nodes and self.nodes[key].is_listed:
-                member = membership.as_member(self.nodes[key], before.get(key), census, label)
-                if member != before.get(key):
-                    changed[key] = member
-        if changed and self._save_members(before | changed):
-            for key, member in changed.items():
-                change_log.note(
-                    f"{node_label(key, member.host)} counts with {len(member.most_w)} GPUs, "
-                    f"in group {member.group or 'none'}",
-                    "its report changed" if key in before else "it listed its GPUs",
-                )
-
-    def _retire(self, census: Census, now_s: float) -> None:
-        """A dead node keeps its GPUs until another node reports them, or for `forget_after_s`."""
-        members = self.saved.members
-        known = {*self.nodes, *members, *self.disk.watched}
-        missing = sorted(key for key in known if not membership.is_in_ray(key, census))
-        self._missed_s = {key: self._missed_s.get(key, now_s) for key in missing}
-        if not missing:
-            return
-        administration = self.administration
-        after_s = administration.config.forget_after_s if administration else _FORGET_AFTER_S
-        gpus = {key: membership.gpus_of(key, self.ledger, members) for key in missing}
-        passed_on = membership.successions(gpus, self._missed_s, self.nodes, members)
-        expired = [key for key in missing if now_s - self._missed_s[key] >= after_s]
-        replaced = [key for key, names in passed_on.items() if names == gpus[key]]
-        gone = dict.fromkeys(expired, f"Ray has had it for dead for {after_s:g} s")
-        gone |= dict.fromkeys(replaced, "another node now reports its GPUs")
-        staying = {
-            key: member.without(passed_on[key]) if key in passed_on else member
-            for key, member in members.items()
-            if key not in gone
-        }
-        if staying != members and not self._save_members(staying):
-            return
-        for key, names in passed_on.items():
-            self.ledger.forget_devices(key, names)
-            if key in self.nodes:
-                self.nodes[key].forget_devices(names)
-        for job in self._jobs.values():
-            if gone and job.steering and any(gpu.node in gone for gpu in job.steering.gpus):
-                job.end_attempt(now_s)
-        self.give_up_watching([key for key in gone if key not in replaced])
-        for key, cause in gone.items():
-            self._forget(key, members.get(key), cause)
-
-    def _forget(self, key: str, member: Member | None, cause: str) -> None:
-        node = self.nodes.pop(key, None)
-        last_seen = member or node
-        host = last_seen.host if last_seen else "unknown"
-        change_log.note(f"{node_label(key, host)} no longer counts", cause)
-        self.ledger.forget(key)
-        self.disk.watched.pop(key, None)
-
-    def _save_members(self, members: dict[str, Member]) -> bool:
-        assert self.administration
-        leaving = [key for key in self.saved.members if key not in members]
-        reached = [(member.host, member.most_w) for member in members.values()]
-        departed = membership.still_departed(self._departed_with(leaving), reached)
-        is_saved = self.disk.try_to_save(members=members, departed=departed)
-        if is_saved:
-            self._administer(self.administration.config)
-        return is_saved
-
-    def _departed_with(self, leaving: Collection[str]) -> list[Member]:
-        """Only a node that is known to have had every cap as found is left out."""
-
-        def was_as_found(key: str) -> bool:
-            node = self.nodes.get(key)
-            if node is None or not node.is_listed:
-                return False
-            return node.is_as_found and self.ledger.is_settled(key)
-
-        lowered = (key for key in leaving if not was_as_found(key))
-        return self.saved.departed + [replace(self.saved.members[key], node=key) for key in lowered]

@@ -151,7 +151,8 @@ class Commands:
     def _note_departures(self) -> None:
         census = self._arbiter.census or {}
         watched = self._arbiter.disk.watched
-        self._arbiter.give_up_watching([n for n in watched if not membership.is_in_ray(n, census)])
+        left = [key for key in watched if not membership.is_in_ray(key, census)]
+        self._arbiter.turnover.give_up_watching(left)
 
     def _departed(self) -> list[Answer]:
         """Those that are still in Ray are restored with the rest, and speak for themselves."""

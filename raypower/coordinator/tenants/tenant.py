@@ -8,7 +8,7 @@ then need no change. How it is heard of and how it ends are its own, and these p
 
 - `Arbiter.on_heartbeat` hands it its news, and adds it to those whose caps go into the grant;
 - `Arbiter.tenants` lists it, so that it gets shares;
-- `Arbiter.tick`, `_has_caught_up` and `_retire` tell it of time, and of nodes that come and go;
+- `Arbiter.tick`, `_has_caught_up` and `Turnover.retire` tell it of time, and of nodes that leave;
 - `Commands.restore` makes it let go of its GPUs, and `view.describe` shows it.
 """
 
