@@ -95,6 +95,8 @@ class Schedule:
     def limit_job(self, job: Job, tree: Administration | None, now_s: float) -> None:
         level = str(LevelName("job", job.id))
         cuts = [cut for cut in self._cuts if cut.window.level == level]
+        own_w = (window.limit_w for window in self.windows if window.level == level)
+        job.deepest_window_w = min(own_w, default=None)
         limits_w = (cut.limit_w(job.config.budget_w) for cut in cuts)
         job.set_window(min(limits_w, default=math.inf), now_s)
         is_forced = level in self._disk.saved.forced or any(cut.window.force for cut in cuts)

@@ -258,6 +258,17 @@ def test_a_jobs_window_never_raises_its_budget_and_holds_in_its_next_attempt():
     assert rig.state()["windows"] == []
 
 
+def test_a_job_whose_probe_fails_keeps_control_until_its_window_has_ended():
+    rig = Rig()
+    job = rig.start(**FAST)
+    own = window(rig, 2000, "job:j", in_s=15, for_s=5)
+    job.post(0, problem="the probe failed")
+    run_until(rig, own["from_s"])
+    assert rig.total_w() == 2000
+    run_until(rig, own["until_s"] + 4)
+    assert rig.total_w() == 2600
+
+
 def test_observe_mode_says_which_budgets_it_ends():
     rig = Rig()
     rig.start(budget_w=2400, **FAST)

@@ -87,6 +87,8 @@ class Job:
         self._past_saving = Saving()
         # The lowest limit of its windows that apply now.
         self._window_w = math.inf
+        # The lowest of all its windows, those yet to begin included.
+        self.deepest_window_w: float | None = None
         self._forced_cut: ForcedCut | None = None
         self._has_stale_shares = False
         self._ledger = ledger
@@ -299,7 +301,11 @@ class Job:
             self._give_up_control(attempt, self.unusable, now_s)
             return
         has_budgets = self._ledger.budget_id is not None
-        obstacle = find_obstacle(attempt, owner, self.config, node, group, has_budgets)
+        config = self.config
+        # A window is a budget too, for which a job keeps control even if its probe fails.
+        if self.deepest_window_w and not config.budget_w:
+            config = config.model_copy(update={"budget_w": self.deepest_window_w})
+        obstacle = find_obstacle(attempt, owner, config, node, group, has_budgets)
         if obstacle:
             self._give_up_control(attempt, obstacle, now_s)
             return
