@@ -94,6 +94,16 @@ class Checks:
         limits_w = {level.key: level.limit_w for level in tree.levels} if tree else {}
         self._release(lambda key, promise: not promise.job and limits_w.get(key) != promise.limit_w)
 
+    def loosen(self, level, limit_w):
+        """A window has let go of the level, whose caps may now rise as far as this."""
+        kind, _, name = level.partition(":")
+        key = (name, None) if kind == "job" else level
+        if key in self._promises and self._promises[key].limit_w < limit_w:
+            self._promises[key] = self._promises[key]._replace(limit_w=limit_w)
+
+    def budget_w(self, job):
+        return self._job_budgets_w.get(job, job.settings.get("budget_w"))
+
     def note_job_budget(self, job, limit_w):
         self._promises.pop((job.spec.id, None), None)
         self._job_budgets_w[job] = limit_w
@@ -168,6 +178,8 @@ class Checks:
             for budget in job_budgets(seen):
                 node = budget["name"] if budget["level"] == "node" else None
                 asked_w = None if node else self._job_budgets_w.get(job)
+                if asked_w and self._world.windows.limits(f"job:{job.spec.id}"):
+                    asked_w = min(asked_w, budget["limit_w"])
                 if asked_w not in (None, budget["limit_w"]):
                     raise Broken(f"a job's budget of {asked_w} W became {budget['limit_w']} W")
                 if budget["status"] == "in-force":

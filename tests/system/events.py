@@ -16,6 +16,7 @@ from raypower.coordinator import view
 from tests.shapes import Shape
 from tests.system.checks import Broken
 from tests.system.jobs import Job
+from tests.system.windows import WindowEvents
 from tests.system.world import World
 
 MODES = ("observe", "gpu-red", "gpu-realloc", "cpu-slosh", "cpu-slosh")
@@ -54,11 +55,12 @@ def weight(share):
 class Events:
     """To add a kind of event, add a method with a `weight`."""
 
-    def __init__(self, world, seed, shapes):
+    def __init__(self, world, seed, shapes, has_windows):
         self.world = world
         self.shapes = shapes
         # Shapes are drawn apart, so that a seed gives the same events with and without them.
         self.shape_random = random.Random(seed)
+        self.windows = WindowEvents(world, seed) if has_windows else None
         self.checks = world.checks
         self.random = world.random
         self.has_administrator = self.random.random() < 0.65
@@ -74,6 +76,9 @@ class Events:
         )
         with suppress(ConfigError):
             event(self, host, job)
+        if self.windows:
+            self.windows.follow_clock()
+            self.windows.strike()
         self.shape_jobs()
         self.checks.read_state()
         self.world.run(self.random.choice(PAUSES))
@@ -144,7 +149,7 @@ class Events:
     def break_probe(self, host, job):
         if job and job.workers and job.step:
             job.problem = "the probe failed"
-            if not (job.settings.get("budget_w") and job.settings["mode"] != "observe"):
+            if not (self.checks.budget_w(job) and job.settings["mode"] != "observe"):
                 self.checks.release_job(job)
 
     @weight(1)
@@ -192,6 +197,7 @@ class Events:
             self.world.commands.mode(job.spec.id, mode)
             if mode == "observe":
                 self.checks.release_job(job)
+                self.world.windows.note_ended(lambda window: window.level == f"job:{job.spec.id}")
 
     @weight(1.5)
     def pause_or_resume(self, host, job):
@@ -344,6 +350,7 @@ class Events:
         changes = {job.spec.id: job.changes for job in self.world.arbiter.jobs()}
         unheard = [j for j in self.world.jobs if j.word.changes != changes.get(j.spec.id)]
         self.checks.note_lost_state(unheard)
+        self.world.windows.note_ended(lambda _: True)
         shutil.rmtree(self.world.folder / "head", ignore_errors=True)
         self.world.restart_coordinator()
 
@@ -385,6 +392,8 @@ class Events:
         world = self.world
         for job in list(world.jobs):
             job.finish(1)
+        if self.windows:
+            self.windows.cancel_all()
         world.run(SETTLING_ROUNDS // 2)
         for host in [] if self.has_administrator else world.hosts:
             if not (host.is_as_found or host in self.checks.stranded):
@@ -401,6 +410,8 @@ class Events:
             host.list_fails = False
             for gpu in host.gpus.values():
                 gpu.hiccups.clear()
+        if self.windows and self.has_administrator:
+            self.windows.rehearse()
         if not self.switch_off(force=True, forget=True):
             raise Broken("with every fault over, `down` fails")
         world.run(5)
@@ -409,11 +420,11 @@ class Events:
             raise Broken("after `down`, a journal or the ledger still has entries")
 
 
-def survive(seed, events, shapes=SHAPES):
+def survive(seed, events, shapes=SHAPES, has_windows=True):
     """Raises `Broken` at the first promise that does not hold."""
     with tempfile.TemporaryDirectory(dir=SCRATCH) as folder, mock.patch("os.fsync", lambda _: None):
         world = World(seed, Path(folder))
-        fate = Events(world, seed, shapes)
+        fate = Events(world, seed, shapes, has_windows)
         try:
             for _ in range(events):
                 fate.strike()

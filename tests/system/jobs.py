@@ -95,6 +95,7 @@ class Job:
     def kill(self):
         self.kill_workers()
         self.world.jobs.remove(self)
+        self.world.windows.note_job_gone(self)
 
     def finish(self, rounds):
         workers = [worker.pid for worker in self.workers]
@@ -106,5 +107,6 @@ class Job:
         self.world.run(rounds)
         self.world.running_pids.difference_update(workers)
         self.word.outcome = "finished"
+        self.world.windows.note_ended(lambda window: window.level == f"job:{self.spec.id}")
         self.announce()
         self.kill()

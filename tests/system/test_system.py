@@ -5,16 +5,18 @@ import logging
 import pytest
 from msgspec.structs import replace
 
-from raypower.budget import ledger
+from raypower.budget import ledger, windows
 from raypower.config import Config
 from raypower.coordinator import membership
+from raypower.coordinator.administration import Administration
 from raypower.coordinator.commands import Commands
 from raypower.coordinator.nodes import NodeState
+from raypower.coordinator.tenants.training.job import Job
 from tests.system.checks import Broken
 from tests.system.events import survive
 
 EVENTS = 80
-# With only data-parallel jobs, each of these reaches what few seeds do.
+# With only data-parallel jobs and no windows, each of these reaches what few seeds do.
 RARE = {
     359: "a foreign write to a GPU that is hung",
     635: "a GPU that a departed node had reported long before it left",
@@ -37,7 +39,7 @@ def quiet():
 
 def test_budgets_hold_reports_are_true_and_caps_come_back():
     tallies = [survive(seed, EVENTS) for seed in SEEDS]
-    tallies += [survive(seed, EVENTS, shapes=[None]) for seed in RARE]
+    tallies += [survive(seed, EVENTS, shapes=[None], has_windows=False) for seed in RARE]
     assert sum(tally.writes for tally in tallies) > 500
     assert sum(tally.claims for tally in tallies) > 5000
     assert sum(tally.restores for tally in tallies) > 2 * len(tallies)
@@ -97,7 +99,54 @@ def test_it_finds_a_fault_by_itself_once_the_fix_is_taken_out(monkeypatch, take_
     take_out_fix(monkeypatch)
     with pytest.raises(Broken, match=finding) as found:
         for seed in SEARCHED:
-            survive(seed, EVENTS)
+            survive(seed, EVENTS, has_windows=False)
     print(found.value)
     monkeypatch.undo()
-    assert survive(seed, EVENTS).writes
+    assert survive(seed, EVENTS, has_windows=False).writes
+
+
+def follow_a_clock_that_is_set_back(patch):
+    patch.setattr(windows, "_never_earlier", lambda window, time_s: time_s)
+
+
+def cut_only_at_the_start(patch):
+    patch.setattr(windows, "LEAD_S", 0.0)
+
+
+def never_end_a_window(patch):
+    patch.setattr(windows, "is_over", lambda window, time_s: False)
+
+
+def keep_the_shares_of_an_ended_window(patch):
+    set_cuts = Administration.set_cuts
+
+    def setting(tree, cuts, *rest):
+        basis = tree._basis
+        set_cuts(tree, cuts, *rest)
+        if not cuts:
+            tree._basis = basis
+
+    patch.setattr(Administration, "set_cuts", setting)
+
+
+def keep_windows_from_jobs(patch):
+    patch.setattr(Job, "set_window", lambda job, limit_w, now_s: None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("take_out_fix", "finding"),
+    [
+        (follow_a_clock_that_is_set_back, "is not kept|was in force, and a write took it"),
+        (cut_only_at_the_start, "with every fault over, a window is not kept"),
+        (never_end_a_window, "has ended, and is still listed"),
+        (keep_the_shares_of_an_ended_window, "has ended, and the caps stay"),
+        (keep_windows_from_jobs, "is not kept: job:"),
+    ],
+)
+def test_it_finds_a_window_that_is_not_kept_or_never_ends(monkeypatch, take_out_fix, finding):
+    take_out_fix(monkeypatch)
+    with pytest.raises(Broken, match=finding) as found:
+        for seed in SEARCHED:
+            survive(seed, EVENTS)
+    print(found.value)

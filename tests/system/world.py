@@ -15,6 +15,7 @@ from raypower.keeper.client import KeeperError
 from raypower.protocol.messages import Heartbeat, Reply, pack, unpack
 from tests.system.checks import Checks
 from tests.system.hosts import Host, SavedOnDisk
+from tests.system.windows import Windows
 
 HOSTS, GPUS_EACH = 4, 2
 ROUND_S = 1.0
@@ -35,8 +36,12 @@ class World:
         self.folder = folder
         self.numbers = count(1)
         self.checks = Checks(self)
+        self.windows = Windows(self)
         self.now_s = 1.0
         self.wall_offset_s = 0.0
+        self.latest_wall_s = self.wall_clock()
+        # By each id that a node has ever had.
+        self.host_of = {}
         self.loss_rate = self.crash_rate = 0.0
         self.cpu_use = 0.1
         self.turns = 0
@@ -67,6 +72,10 @@ class World:
     def wall_clock(self):
         return 1_800_000_000 + self.now_s + self.wall_offset_s
 
+    def follow_clock(self):
+        self.latest_wall_s = max(self.latest_wall_s, self.wall_clock())
+        self.windows.follow_clock()
+
     def is_alive(self, process):
         return process.pid in self.running_pids
 
@@ -83,6 +92,7 @@ class World:
     def run(self, rounds):
         for _ in range(rounds):
             self.now_s += ROUND_S
+            self.follow_clock()
             turns = [self.tick, *(job.announce for job in self.jobs)]
             turns += [job.take_turn for job in self.jobs if job.workers]
             turns += [host.watch for host in self.hosts if host.keeper]
@@ -92,6 +102,7 @@ class World:
             for turn in turns:
                 turn()
             self.turns += len(turns)
+            self.windows.check()
             self.checks.read_state()
 
     def take_census(self):
@@ -132,15 +143,19 @@ class World:
     def restart_coordinator(self):
         """The calls that waited for the old one end with it."""
         self.late = []
-        if self.arbiter and self.arbiter.disk.trouble:
+        had_trouble = self.arbiter and self.arbiter.disk.trouble
+        if had_trouble:
             self.checks.forgotten.update(self.hosts)
         self.store = SavedOnDisk(self.folder / "head")
         self.store.is_full = self.is_head_full
         epoch = int(self.wall_clock() * 1e6)
         self.arbiter = Arbiter(self.store, epoch, self.now_s, self.wall_clock)
+        if had_trouble:
+            self.windows.note_unsaved_state_lost()
 
     def join(self, host):
         host.key = self.new_id("node")
+        self.host_of[host.key] = host
         host.is_frozen = False
         self.take_census()
 
@@ -156,6 +171,7 @@ class World:
         """As `restore --cluster` does it. Returns whether it reports success."""
         answer = self.commands.restore(force)
         self.checks.release_all()
+        self.windows.note_ended(lambda _: True)
         known = {job.spec.id for job in self.arbiter.jobs()}
         for job in self.jobs:
             if job.spec.id not in known:
