@@ -109,10 +109,10 @@ def batch_of(jobs: list[Job], start_s: float, end_s: float, has_nodes: bool = Tr
     return batch
 
 
-def days_of(jobs: list[Job]) -> Iterator[tuple[float, Batch]]:
+def days_of(jobs: list[Job], has_nodes: bool = True) -> Iterator[tuple[float, Batch]]:
     """A batch for each day. It fills the same buckets as that day's 8,640 batches would."""
     for day_s in range(START_S, END_S, DAY_S):
-        batch = batch_of(jobs, day_s, min(day_s + DAY_S, END_S))
+        batch = batch_of(jobs, day_s, min(day_s + DAY_S, END_S), has_nodes)
         changes_s = range(day_s, day_s + DAY_S, DAY_S // 10)
         batch.changes = [BudgetChange(t, "cluster", "5 MW -> 4 MW", "budget") for t in changes_s]
         yield day_s, batch
@@ -137,6 +137,16 @@ def fill(history: History, jobs: list[Job]) -> tuple[float, list[float]]:
         history.write(batch)
         written_j += sum(use.energy_j for use in batch.uses)
     return written_j, thins_s
+
+
+def lasting_size_mb(jobs: list[Job]) -> float:
+    """What is left of the year once all of its detail has gone."""
+    with tempfile.TemporaryDirectory() as name:
+        history = History(Path(name))
+        history.thin(END_S + (AGE_LIMITS_DAYS[-1] + 1) * DAY_S)
+        for _, batch in days_of(jobs, has_nodes=False):
+            history.write(batch)
+        return Path(name, FILE).stat().st_size / 1e6
 
 
 def time_queries(folder: Path) -> Iterator[list[str]]:
@@ -187,6 +197,7 @@ def main() -> None:
             ["Figure", "Measured"],
             [
                 ["The file", f"{size_mb:.0f} MB"],
+                ["What is kept of it for good", f"{lasting_size_mb(jobs):.0f} MB"],
                 [
                     "The year's total, over that written",
                     f"{year['energy_kwh'] * 3.6e6 / written_j:.9f}",

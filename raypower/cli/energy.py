@@ -62,7 +62,7 @@ def energy(
       raypower energy --since yesterday --show windows
       raypower energy --since 3h --show cluster --csv
     """
-    from raypower.cli import energy_csv, render_energy, tables
+    from raypower.cli import energy_csv, render_energy
     from raypower.client.energy import ask, make_query, read_rates
     from raypower.config import ConfigError
 
@@ -83,4 +83,4 @@ def energy(
             click.echo("warning: some rows are of simulated GPUs; see that column", err=True)
         click.echo(energy_csv.render(result, listed).encode(), nl=False)
     else:
-        tables.console().print(render_energy.render(result, listed))
+        render_energy.show(result, listed)

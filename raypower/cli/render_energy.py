@@ -1,6 +1,5 @@
 """An energy result, for a terminal."""
 
-import math
 from collections.abc import Callable, Iterator
 from datetime import datetime
 
@@ -12,18 +11,22 @@ from raypower.cli import tables
 from raypower.cli.options import plain
 from raypower.report.fields import Fields
 from raypower.report.history.retention import QUARTER_S
+from raypower.report.wording import describe_money
 
 # More than these would scroll the total away.
 _MOST_ROWS = 50
 _MOST_SAMPLES = 200
 # Under the energy, only the latest few windows and changes are shown.
 _MOST_BESIDE = 10
+_NAME_WIDTH = 32
+# To fit a narrow terminal, rich would break numbers across lines. Long lines read better.
+_LEAST_WIDTH = 200
 _FOR_ALL = "--csv or --json has them all"
 
 Column = Callable[[Fields], str]
 
 
-def render(result: Fields, listed: str) -> Group:
+def show(result: Fields, listed: str) -> None:
     """`listed` is `rows`, `windows`, `changes` or `levels`."""
     since = _when(result["since_s"], "the start of the history")
     parts: list[RenderableType] = [f"From {since} until {_when(result['until_s'], 'now')}", ""]
@@ -39,7 +42,9 @@ def render(result: Fields, listed: str) -> Group:
         parts += _levels(result["levels"])
     else:
         parts += {"windows": _windows, "changes": _changes}[listed](result[listed], None)
-    return Group(*parts)
+    console = tables.console()
+    console.width = max(console.width, _LEAST_WIDTH)
+    console.print(Group(*parts), crop=False)
 
 
 def _energy(result: Fields) -> Iterator[RenderableType]:
@@ -85,8 +90,6 @@ def _heads(by: str) -> dict[str, Column]:
         "Job": lambda row: _name(row["job"]),
         "Name": lambda row: _name(row["name"]),
         "Team": lambda row: _name(row["team"]),
-        "GPUs": lambda row: tables.number(row["gpus"]),
-        "Started": lambda row: _minute(row["started_s"]),
     }
 
 
@@ -110,6 +113,8 @@ def _amounts(result: Fields, rows: list[Fields]) -> dict[str, Column]:
 
 
 def _notes(result: Fields) -> Iterator[str]:
+    if result["since_s"] is None or result["since_s"] < result["recorded_since_s"]:
+        yield f"Nothing is recorded from before {times.show(result['recorded_since_s'])}."
     if result["unread_gpu_hours"]:
         hours = _figure(result["unread_gpu_hours"])
         yield f"The total is too low: the energy of {hours} GPU-hours could not be read."
@@ -199,6 +204,9 @@ def _table(heads: dict[str, Column], amounts: dict[str, Column]) -> Table:
     table = tables.table(*heads, *amounts)
     for column in table.columns[: len(heads)]:
         column.justify = "left"
+        column.max_width = _NAME_WIDTH
+    for column in table.columns[len(heads) :]:
+        column.no_wrap = True
     return table
 
 
@@ -208,11 +216,8 @@ def _if_read(row: Fields, key: str) -> str:
 
 
 def _figure(value: float) -> str:
-    """Two decimals, or as many more as show two digits. Only zero is written as 0."""
-    if not value:
-        return "0"
-    decimals = max(2, 1 - math.floor(math.log10(abs(value))))
-    return f"{value:,.{decimals}f}"
+    """Every amount is written as money is, so that a small one does not read as zero."""
+    return describe_money(value)
 
 
 def _percent(share: float | None) -> str:
@@ -237,5 +242,5 @@ def _when(time_s: float | None, otherwise: str) -> str:
     return otherwise if time_s is None else times.show(time_s)
 
 
-def _minute(time_s: float | None) -> str:
-    return "-" if time_s is None else f"{datetime.fromtimestamp(time_s):%Y-%m-%d %H:%M}"
+def _minute(time_s: float) -> str:
+    return f"{datetime.fromtimestamp(time_s):%Y-%m-%d %H:%M}"

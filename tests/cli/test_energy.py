@@ -185,6 +185,7 @@ def test_what_is_unknown_simulated_or_inconclusive_is_said(folder, run):
     assert "unknown" in line_with(table, "dark")
     assert line_with(table, "Total") == "Total 4.00 2.00 25.0% 1.00 inconclusive (-1.00 to 2.00)"
     assert "1.00 GPU-hours could not be read" in table
+    assert "Nothing is recorded from before 2026-03-02 01:00:00 CET" in run("--since", "2026-03-01")
     assert "50.00" in table.partition("simulated, and are not in the total")[2]
 
 

@@ -8,9 +8,9 @@ from raypower.report.fields import Fields
 from raypower.report.history.database import HistoryError, loaded
 from raypower.report.history.entries import BudgetChange, WindowEntry
 from raypower.report.history.retention import DAY_S, LEVEL_SAMPLES, NODE_SAMPLES
-from raypower.report.history.rows import J_PER_KWH
 from raypower.report.history.sums import Sums
 from raypower.report.history.writing import is_node
+from raypower.report.wording import J_PER_KWH
 
 # In place of one level's name, this asks for the cluster and every group.
 ALL_LEVELS = "levels"

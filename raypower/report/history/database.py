@@ -13,6 +13,8 @@ from raypower.report.history import schema
 
 FILE = "history.sqlite"
 JOURNAL_SUFFIX = "-journal"
+# The name under which a damaged file is kept. A random token takes the place of the braces.
+DAMAGED_FILE = "history-damaged-{}.sqlite"
 
 # A write and a query wait for each other. A query of a large cluster's year takes some seconds.
 _BUSY_TIMEOUT_S = 20.0

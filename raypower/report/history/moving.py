@@ -11,7 +11,7 @@ import sqlite3
 from pathlib import Path
 
 from raypower.report.history import database, retention, schema
-from raypower.report.history.database import FILE, transaction
+from raypower.report.history.database import DAMAGED_FILE, FILE, transaction
 
 
 def announce(connection: sqlite3.Connection, source: Path) -> None:
@@ -40,7 +40,7 @@ def finish(connection: sqlite3.Connection, target: Path) -> list[Path]:
             if database.is_whole(sealed):
                 _merge(connection, sealed, token, is_newer)
             else:
-                damaged.append(sealed.rename(Path(folder, f"history-damaged-{token}.sqlite")))
+                damaged.append(sealed.rename(Path(folder, DAMAGED_FILE.format(token))))
         sealed.unlink(missing_ok=True)
         _forget(connection, token)
     return damaged

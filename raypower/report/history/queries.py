@@ -1,6 +1,7 @@
 """Answers `raypower energy` from the history's file."""
 
 import math
+import sqlite3
 import time
 from pathlib import Path
 
@@ -12,8 +13,6 @@ from raypower.report.history.retention import MINUTE_S
 from raypower.report.history.sums import Sums
 
 BY = ("job", "team", "group", "day")
-
-_UNFINISHED_MOVE = "a part of the history is still in its former folder, and is not counted"
 
 
 def energy(
@@ -46,20 +45,29 @@ def energy(
                 found = rows.by_day(sums, first_s, last_s, utc_offsets)
             else:
                 found = accounts.rows(by)
-            is_moving = connection.execute("SELECT 1 FROM arrivals WHERE NOT is_merged").fetchone()
             return {
                 "since_s": since_s,
                 "until_s": until_s,
                 "by": by,
+                "recorded_since_s": sums.earliest_s(),
                 "resolution_s": _resolution_s(sums, first_s, last_s),
                 **_real_apart_from_simulated(accounts, found),
                 "windows": budgets.windows(connection, start_s, end_s, time.time()),
                 "changes": budgets.changes(connection, start_s, end_s),
                 "levels": budgets.levels(connection, sums, first_s, last_s, level) if level else [],
-                "warnings": [_UNFINISHED_MOVE] if is_moving else [],
+                "warnings": _warnings(connection, folder),
             }
     except DamageError as error:
         raise HistoryError(f"{error}; move it away, and a new one is started") from None
+
+
+def _warnings(connection: sqlite3.Connection, folder: Path) -> list[str]:
+    """These outlast the coordinator that met their cause."""
+    damaged = sorted(folder.glob(database.DAMAGED_FILE.format("*")))
+    warnings = [f"what is in {path} is not counted, as that file is damaged" for path in damaged]
+    if connection.execute("SELECT 1 FROM arrivals WHERE NOT is_merged").fetchone():
+        warnings.append("a part of the history is still in its former folder, and is not counted")
+    return warnings
 
 
 def _resolution_s(sums: Sums, since_s: float, until_s: float) -> int:

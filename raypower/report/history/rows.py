@@ -12,8 +12,7 @@ from raypower.report.history.database import loaded, stored
 from raypower.report.history.entries import IDLE, UNMANAGED
 from raypower.report.history.retention import HOUR_S
 from raypower.report.history.sums import Amounts, Sums
-
-J_PER_KWH = 3.6e6
+from raypower.report.wording import J_PER_KWH
 
 # No meter resolves so few joules or seconds. They are what a correction left by rounding.
 _ROUNDING = 1e-3

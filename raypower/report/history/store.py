@@ -146,7 +146,7 @@ def _has_file(folder: Path) -> bool:
 
 
 def _set_aside(path: Path) -> Path:
-    kept = path.rename(path.with_name(f"history-damaged-{secrets.token_hex(8)}.sqlite"))
+    kept = path.rename(path.with_name(database.DAMAGED_FILE.format(secrets.token_hex(8))))
     with suppress(FileNotFoundError):
         Path(f"{path}{database.JOURNAL_SUFFIX}").rename(f"{kept}{database.JOURNAL_SUFFIX}")
     return kept

@@ -48,6 +48,11 @@ class Sums:
         """The start of the first UTC day of which anything is known, and the end of the last."""
         return min(self._age_classes, default=0), max(self._age_classes, default=-DAY_S) + DAY_S
 
+    def earliest_s(self) -> float | None:
+        """When the first use began."""
+        query = "SELECT start_s + first_s FROM totals ORDER BY width_s, start_s LIMIT 2"
+        return min((time_s for (time_s,) in self._connection.execute(query)), default=None)
+
     def days_s(self) -> list[int]:
         """The start of each UTC day of which anything is known."""
         return sorted(self._age_classes)

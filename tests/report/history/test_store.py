@@ -102,6 +102,7 @@ def test_a_damaged_file_is_set_aside_as_it_is(tmp_path, damage):
     [kept] = tmp_path.glob("history-damaged-*")
     assert (kept.read_bytes(), kwh_by(tmp_path, "job")) == (damaged, {"a": 2})
     assert kept.name in history.warnings[0]
+    assert kept.name in query(tmp_path)["warnings"][0]
 
 
 def test_a_later_releases_file_is_refused_and_left_as_it_is(tmp_path):
