@@ -2,8 +2,11 @@
 
 import pytest
 
+from raypower.protocol.messages import Step
+from raypower.protocol.telemetry import Telemetry
 from raypower.report.record import RecordWriter, header, read_record
 from raypower.report.summary import summarise
+from tests.fakes import FakeGpu
 from tests.rig import APPETITES, Rig
 
 
@@ -53,3 +56,25 @@ def test_it_adds_up_over_attempts_modes_and_coordinators(tmp_path):
     job.announce()
     RecordWriter(tmp_path / "run", header("id", "name", {}, simulated=True)).add(job.lines)
     assert_measured(summarise(read_record(tmp_path / "run"))["saving"], first_j + second_j)
+
+
+def test_a_long_step_is_judged_by_all_its_readings_and_not_by_the_wait_at_its_end(monkeypatch):
+    rig = Rig()
+    job = rig.start(mode="gpu-red", warmup_steps=10, prove=True, proof_block_s=60)
+    is_waiting = False
+    monkeypatch.setattr(
+        FakeGpu, "telemetry", lambda gpu: Telemetry(power_w=150 if is_waiting else gpu.watts - 10)
+    )
+    true_j = 0.0
+    for number in range(1, 60):
+        caps_w = rig.caps_w()
+        # The caps cost no time, and the GPUs wait for the last tenth of each step.
+        true_j += 4.5 * (4 * 650 - sum(caps_w))
+        is_waiting = False
+        rig.beat(9)
+        is_waiting = True
+        for rank, appetite in enumerate(APPETITES):
+            marks_s = (0.001, 4 * appetite * (650 / caps_w[rank]) ** 0.5)
+            job.post(rank, steps=[Step(number, rig.now_s - 4.5, 5.0, marks_s)])
+        rig.beat()
+    assert job.state["saving"]["saved_j"] == pytest.approx(true_j, rel=0.2)
