@@ -277,3 +277,14 @@ def test_a_move_to_another_name_of_the_same_folder_doubles_nothing(tmp_path):
     (tmp_path / "link").symlink_to(tmp_path / "state")
     history.move_to(tmp_path / "link")
     assert kwh_by(tmp_path / "state", "job") == {"a": 1}
+
+
+def test_one_long_use_fills_the_same_buckets_as_its_parts(tmp_path):
+    """The benchmark relies on this."""
+    starts_s = range(DAY - HOUR + 30, DAY + HOUR + 30, 10)
+    written(tmp_path / "parts", uses=[use("a", start_s, start_s + 10, 1) for start_s in starts_s])
+    written(tmp_path / "whole", uses=[use("a", starts_s.start, starts_s.stop, len(starts_s))])
+    for table in ("uses", "totals"):
+        parts = sql(tmp_path / "parts", f"SELECT * FROM {table}")
+        whole = sql(tmp_path / "whole", f"SELECT * FROM {table}")
+        assert parts == [approx(row, rel=1e-12) for row in whole]
