@@ -126,8 +126,7 @@ class Administration:
 
     def agents_needed(self, alive: Sequence[str], now_s: float) -> list[str]:
         falls_short = any(map(self.shortfall_w, self.levels))
-        due = self._visits.due(alive, falls_short, now_s)
-        return due + [key for key in alive if key in self._on_notice]
+        return self._visits.due(alive, falls_short, self._on_notice, now_s)
 
     def share_out(self, tenants: Sequence[Tenant], now_s: float) -> None:
         """Ask the unmanaged GPUs and these tenants for their demands, and give them shares."""

@@ -1,6 +1,6 @@
 """Which members need an agent. An idle node has none, so that the autoscaler can remove it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from raypower.budget.ledger import Ledger
 from raypower.coordinator.nodes import NodeState
@@ -23,14 +23,16 @@ class Visits:
         self._ledger = ledger
         self._stale_s = stale_s
 
-    def due(self, alive: Sequence[str], falls_short: bool, now_s: float) -> list[str]:
-        """The keys of the nodes that need an agent now."""
+    def due(
+        self, alive: Sequence[str], falls_short: bool, on_notice: Collection[str], now_s: float
+    ) -> list[str]:
+        """The keys of the nodes that need an agent now. Those `on_notice` await a window's cut."""
         self._stale_s = max(self._stale_s, now_s - _VISIT_S)
         retry_s = _RETRY_S if falls_short else _VISIT_S
         for node in self._roster.nodes.values():
             if node.refused and now_s - node.refused_s > retry_s:
                 node.forget_refusals()
-        needed = [key for key in alive if self.needs_agent(key)]
+        needed = [key for key in alive if key in on_notice or self.needs_agent(key)]
         self._roster.await_agents(needed, now_s)
         return needed
 

@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import cache, partial
+from typing import NamedTuple
 
 from raypower.budget import windows
 from raypower.coordinator.administration import Administration
@@ -15,6 +17,14 @@ from raypower.protocol.state import BudgetState, WindowState
 from raypower.protocol.windows import Window
 
 _MOST_CAUSES = 5
+
+
+class _Reach(NamedTuple):
+    """How low a level's caps could go as things stand, and why no lower."""
+
+    level: Level
+    least_w: float
+    why: list[str]
 
 
 def budgets_under(
@@ -33,12 +43,21 @@ def budgets_under(
 
 def describe_windows(arbiter: Arbiter) -> list[WindowState]:
     """The earliest comes first."""
-    windows_in_order = sorted(arbiter.saved.windows, key=lambda window: window.from_s)
-    return [describe_window(arbiter, window) for window in windows_in_order]
+    in_order = sorted(arbiter.saved.windows, key=lambda window: window.from_s)
+    # A level may have many windows, and thousands of GPUs to look at for each.
+    reaches = cache(partial(_reaches, arbiter))
+    return [_describe(arbiter, window, reaches(window.level, window.force)) for window in in_order]
 
 
 def describe_window(arbiter: Arbiter, window: Window) -> WindowState:
-    shortfall_w, why = _obstacles(arbiter, window)
+    return _describe(arbiter, window, _reaches(arbiter, window.level, window.force))
+
+
+def _describe(arbiter: Arbiter, window: Window, reaches: list[_Reach]) -> WindowState:
+    if LevelName.parse(window.level).kind == "job":
+        shortfall_w, why = _obstacles_of_job(_job_of(arbiter, window), window)
+    else:
+        shortfall_w, why = _obstacles_of_levels(reaches, window)
     return {
         "id": window.id,
         "level": window.level,
@@ -59,17 +78,16 @@ def _job_of(arbiter: Arbiter, window: Window) -> Job | None:
     return next((job for job in arbiter.jobs() if job.id == job_id), None)
 
 
-def _obstacles(arbiter: Arbiter, window: Window) -> tuple[float, list[str]]:
+def _obstacles_of_levels(reaches: list[_Reach], window: Window) -> tuple[float, list[str]]:
     """By how much, and why, the window's limit is out of reach as things stand."""
-    if LevelName.parse(window.level).kind == "job":
-        return _obstacles_of_job(_job_of(arbiter, window), window)
-    tree = arbiter.administration
-    levels = tree.levels_named(window.level) if tree else []
-    if tree is None or not levels:
+    if not reaches:
         return 0.0, [f"no node or group now goes by the name {window.level}"]
-    paused = [job for job in arbiter.jobs() if window.force and job.is_frozen]
-    floors_w = {name: w for job in paused for name, w in _floors_w(job).items()}
-    return max(_obstacles_of_level(tree, level, window, floors_w) for level in levels)
+    cut = windows.Cut(window, 1.0)
+    over_w, why = max(
+        (least_w - cut.limit_w(level.standing_w, level.overhead_w), why)
+        for level, least_w, why in reaches
+    )
+    return (over_w, why) if over_w > 0 else (0.0, [])
 
 
 def _obstacles_of_job(job: Job | None, window: Window) -> tuple[float, list[str]]:
@@ -83,9 +101,17 @@ def _obstacles_of_job(job: Job | None, window: Window) -> tuple[float, list[str]
     return least_w - window.limit_w, [why]
 
 
-def _obstacles_of_level(
-    tree: Administration, level: Level, window: Window, floors_w: dict[str, float]
-) -> tuple[float, list[str]]:
+def _reaches(arbiter: Arbiter, name: str, force: bool) -> list[_Reach]:
+    """One for each of the administrator's levels that goes by this name."""
+    tree = arbiter.administration
+    if tree is None:
+        return []
+    paused = [job for job in arbiter.jobs() if force and job.is_frozen]
+    floors_w = {device: w for job in paused for device, w in _floors_w(job).items()}
+    return [_reach(tree, level, floors_w) for level in tree.levels_named(name)]
+
+
+def _reach(tree: Administration, level: Level, floors_w: dict[str, float]) -> _Reach:
     """`floors_w` has the GPUs of paused jobs, if the window may cut them."""
     least_w = 0.0
     counts: Counter[Stuck] = Counter()
@@ -96,10 +122,7 @@ def _obstacles_of_level(
         elif stuck is None or stuck.cause is not Cause.NOT_YET_HELD:
             least_w += tree.survey.least_w.get(name, 0.0)
             counts[stuck or Stuck(Cause.AT_FLOOR)] += 1
-    limit_w = windows.Cut(window, 1.0).limit_w(level.standing_w, level.overhead_w)
-    if least_w <= limit_w:
-        return 0.0, []
-    return least_w - limit_w, explain(counts)
+    return _Reach(level, least_w, explain(counts))
 
 
 def explain(counts: Counter[Stuck]) -> list[str]:

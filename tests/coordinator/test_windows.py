@@ -175,6 +175,14 @@ def test_an_idle_nodes_agent_is_started_before_the_cut():
     assert all(node.is_needed for node in rig.nodes)
 
 
+def test_the_others_make_up_on_time_for_an_idle_node_that_does_not_answer():
+    rig = up()
+    rig.frozen.add(1)
+    own = window(rig, 2000, in_s=100)
+    run_until(rig, own["from_s"])
+    assert (rig.caps_w(), cluster(rig)) == ([350, 350, 650, 650], (2000, "in-force"))
+
+
 @pytest.mark.parametrize(
     ("settings", "level", "wall", "limit_w"),
     [
