@@ -15,7 +15,7 @@ from raypower.measure.causes import WORDS
 from raypower.measure.kinds import Kind
 from raypower.protocol.ids import LevelName
 from raypower.report.fields import Fields
-from raypower.report.summary import describe_changes
+from raypower.report.summary import describe_changes, describe_saving
 
 _DECISIONS_SHOWN = _STRAGGLERS_SHOWN = _LOANS_SHOWN = _ENDED_SHOWN = 3
 _BUDGETS_SHOWN = 32
@@ -159,6 +159,9 @@ def _job(job: Fields) -> RenderableType:
         for one in job["diagnosis"]["stragglers"][:_STRAGGLERS_SHOWN]:
             cause = WORDS.get(one["cause"], one["cause"])
             lines.append(f"  rank {one['rank']} {cause}: {'; '.join(one['evidence'])}")
+    # An older coordinator has no saving.
+    if job.get("saving"):
+        lines.append(f"energy against the baseline: {describe_saving(job['saving'])}")
     proof = job["proof"]
     if proof:
         lines.append(

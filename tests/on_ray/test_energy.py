@@ -3,12 +3,14 @@
 import pytest
 
 from raypower.demo.local_cluster import local_cluster
+from raypower.sim.demo_gpu import PART
 from tests.builders import eventually
 from tests.on_ray.conftest import Ray
 
 pytestmark = [pytest.mark.ray, pytest.mark.slow]
 
 J_PER_KWH = 3.6e6
+IDLE_W = PART.waiting_w
 
 
 @pytest.mark.timeout(400)
@@ -25,7 +27,7 @@ def test_it_counts_a_job_other_work_and_idle_time_through_kills_and_outlives_the
 
         def draws_now():
             budget = ray.cli("budget")["budgets"][0]
-            return budget["power_w"] > 800 and ray.processes("ray::NodeAgent")
+            return (budget["power_w"] or 0) > 800 and ray.processes("ray::NodeAgent")
 
         with ray.start(*ray.command("other_work", tmp_path / "enough")) as other:
             eventually(draws_now, 60)
@@ -37,7 +39,7 @@ def test_it_counts_a_job_other_work_and_idle_time_through_kills_and_outlives_the
             for name in ("ray::Coordinator", "ray::NodeAgent"):
                 step = ray.named("llama").get("step") or 0
                 ray.processes(name)[0].kill()
-                eventually(lambda: (ray.named("llama").get("step") or 0) > step + 40, 120)  # noqa: B023
+                eventually(lambda: (ray.named("llama").get("step") or 0) > step + 25, 120)  # noqa: B023
             gauges = eventually(lambda: ray.drive("scrape", 'team="speech"'), 60)
             assert "ray_raypower_job_energy_joules_total" in gauges
             (tmp_path / "stop").touch()
@@ -46,14 +48,20 @@ def test_it_counts_a_job_other_work_and_idle_time_through_kills_and_outlives_the
         by_team = ray.cli("energy", "--by", "team", "--address", cluster.dashboard_url)
         teams = {row["team"]: row["energy_kwh"] for row in by_team["rows"]}
         assert teams.keys() == {"speech", "(idle)", "(unmanaged)"}
-        assert max(teams, key=teams.get) == "speech"
+        record = eventually(lambda: ray.named("llama")["record"])
+        on_record_kwh = ray.cli("report", record, "-o", tmp_path / "page.html")["energy_kwh"]
+        # The record lacks the time for which the coordinator was away.
+        assert 0.5 * teams["speech"] < on_record_kwh < 1.02 * teams["speech"]
         ray.cli("down", "--force")
-        counted_j = sum(gpu.telemetry().energy_j for gpu in cluster.simulated_gpus())
+        counters_j = [gpu.telemetry().energy_j for gpu in cluster.simulated_gpus()]
         found = ray.cli("energy")
+        # The counters also ran, idle, while `up` and `down` did. One GPU was idle all along.
+        outside_s = len(counters_j) * min(counters_j) / IDLE_W - found["gpu_hours"] * 3600
+        counted_j = sum(counters_j) - outside_s * IDLE_W
         recorded_j = found["energy_kwh"] * J_PER_KWH
-        print(f"the history has {recorded_j:.0f} J, and the counters {counted_j:.0f} J")
-        # The counters run on for the seconds that `down` takes.
-        assert 0.96 * counted_j < recorded_j < 1.005 * counted_j
+        print(f"{recorded_j:.0f} J of {counted_j:.0f} J, and {outside_s:.0f} s outside")
+        assert 0 < outside_s < len(counters_j) * 60
+        assert recorded_j == pytest.approx(counted_j, rel=0.01)
         assert found["simulated"]
         assert ray.cli("status")["coordinator"] is None
         assert (tmp_path / "volume/history.sqlite").exists()

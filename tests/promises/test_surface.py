@@ -9,6 +9,7 @@ import raypower.control
 from raypower.cli import main
 from raypower.config import ClusterConfig
 from raypower.report.history.queries import BY
+from raypower.protocol.commands import SetWindow
 from tests.promises.test_history_format import sample_energy
 from tests.rig import Rig
 
@@ -57,6 +58,14 @@ def full_state():
     return rig.state()
 
 
+def state_with_a_saving_and_a_window():
+    rig = Rig()
+    rig.start(mode="gpu-red", prove=True, proof_block_s=8)
+    rig.train(120)
+    rig.do.run(SetWindow("job:j", 2000, for_s=60))
+    return rig.state()
+
+
 def energy_fields():
     for by in BY:
         yield from fields(sample_energy(by), "energy")
@@ -64,6 +73,7 @@ def energy_fields():
 
 def surface():
     lines = {*python_names(), *fields(full_state(), "state"), *energy_fields()}
+    lines |= set(fields(state_with_a_saving_and_a_window(), "state"))
     for name, command in main.commands.items():
         lines |= {f"cli {name} {flag}" for parameter in command.params for flag in parameter.opts}
     for kind in (raypower.Config, ClusterConfig):
