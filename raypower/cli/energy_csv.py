@@ -20,8 +20,8 @@ _AMOUNTS = (
 )
 _COLUMNS = {
     "windows": (
-        "id level simulated status limit_w from_s until_s ramp_s time_to_comply_s over_s "
-        "not_in_force_s unmeasured_s unwatched_s mean_w peak_w energy_kwh"
+        "id level simulated status limit_w wall_limit_w from_s until_s ramp_s "
+        "time_to_comply_s over_s not_in_force_s unmeasured_s unwatched_s mean_w peak_w energy_kwh"
     ),
     "changes": "time_s level change cause",
     "levels": (

@@ -18,6 +18,8 @@ _MOST_ROWS = 50
 _MOST_SAMPLES = 200
 # Under the energy, only the latest few windows and changes are shown.
 _MOST_BESIDE = 10
+# A window is looked at once a second, so a shorter gap is none.
+_NOTABLE_GAP_S = 1.0
 _NAME_WIDTH = 32
 # To fit a narrow terminal, rich would break numbers across lines. Long lines read better.
 _LEAST_WIDTH = 200
@@ -147,22 +149,26 @@ def _windows(windows: list[Fields], most: int | None) -> Iterator[RenderableType
 
 
 def _window_lines(window: Fields) -> dict[str, str]:
+    wall = f", of {_watts(window['wall_limit_w'])} W at the wall" if window["wall_limit_w"] else ""
     terms = {
-        "Limit": _watts(window["limit_w"], " W"),
+        "Limit": _watts(window["limit_w"], " W for the GPUs") + wall,
         "From": times.show(window["from_s"]),
         "Until": _when(window["until_s"], "it is cancelled"),
         "Ramp": times.show_span(window["ramp_s"]) if window["ramp_s"] else "none",
     }
     if window["status"] == "scheduled":
         return terms
+    unseen_s = window["unmeasured_s"] + window["unwatched_s"]
+    is_partial = window["over_s"] is not None and unseen_s >= _NOTABLE_GAP_S
+    in_part = ", in the time that was measured" if is_partial else ""
     return terms | {
         "Time to comply": _seconds(window["time_to_comply_s"], "not seen to comply"),
-        "Over the limit": _seconds(window["over_s"], "unknown"),
+        "Over the limit": _seconds(window["over_s"], "unknown") + in_part,
         "Not in force": _seconds(window["not_in_force_s"]),
         "Unmeasured": _seconds(window["unmeasured_s"]),
         "Unwatched": _seconds(window["unwatched_s"]),
-        "Mean draw": _watts(window["mean_w"], " W"),
-        "Peak draw": _watts(window["peak_w"], " W"),
+        "Mean draw": _watts(window["mean_w"], " W") + in_part,
+        "Peak draw": _watts(window["peak_w"], " W") + in_part,
     }
 
 

@@ -1,8 +1,10 @@
 """Follows how each budget window is kept, for the energy history."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from raypower.budget.windows import Cut
 from raypower.coordinator.arbiter import Arbiter
 from raypower.coordinator.budget_view import cluster_budgets
 from raypower.coordinator.window_view import budgets_under
@@ -13,7 +15,7 @@ from raypower.report.history.entries import WindowEntry
 
 # A window is looked at from this long before it begins, to know how it stood at that moment.
 _LOOK_AHEAD_S = 30.0
-# A working node's draw is no longer known once its reading is older than this.
+# A draw is no longer known once its reading is older than this.
 _CURRENT_S = 15.0
 
 
@@ -22,6 +24,8 @@ class _Look(NamedTuple):
 
     fits: bool
     draw_w: float | None
+    # A limit at the wall leaves the GPUs less when nodes join.
+    limit_w: float = math.inf
 
 
 _UNSEEN = _Look(fits=False, draw_w=None)
@@ -50,7 +54,7 @@ class Compliance:
                 self._open[window.id] = self._changed[window.id] = self._first_entry(window)
         near = [w for w in windows.values() if _is_near(w, wall_s)]
         levels = cluster_budgets(arbiter) if near else []
-        looks = {w.id: self._look_at(w, budgets_under(arbiter, w, levels), now_s) for w in near}
+        looks = {w.id: _look_at(w, budgets_under(arbiter, w, levels)) for w in near}
         for window_id, before in list(self._open.items()):
             last = self._looks.get(window_id, _UNSEEN)
             entry = _after(before, last, looks.get(window_id, last), since_s, wall_s)
@@ -87,6 +91,7 @@ class Compliance:
             unmeasured_s=0.0,
             energy_j=0.0,
             peak_w=None,
+            wall_limit_w=window.overhead_w and window.limit_w + window.overhead_w,
         )
 
     def _is_simulated(self, window: Window) -> bool:
@@ -97,26 +102,22 @@ class Compliance:
         tree = self._arbiter.administration
         return tree is not None and tree.is_simulated
 
-    def _look_at(self, window: Window, budgets: Sequence[BudgetState], now_s: float) -> _Look:
-        """Where a name stands for several Ray nodes, the limit is on each, so the worst counts."""
-        if not budgets:
-            return _UNSEEN
-        fits = all(
-            budget["status"] == "in-force" and (budget["limit_w"] or 0.0) <= window.limit_w
-            for budget in budgets
-        )
-        draws_w = [budget["power_w"] for budget in budgets if budget["power_w"] is not None]
-        is_known = len(draws_w) == len(budgets) and self._is_current(window, budgets[0], now_s)
-        return _Look(fits, max(draws_w) if is_known else None)
 
-    def _is_current(self, window: Window, budget: BudgetState, now_s: float) -> bool:
-        """An idle node has no agent, and counts at its last reading."""
-        tree = self._arbiter.administration
-        if budget["level"] == "job" or tree is None:
-            return (budget["power_age_s"] or 0.0) <= _CURRENT_S
-        levels = tree.levels_named(window.level)
-        nodes = (self._arbiter.nodes.get(key) for level in levels for key in level.nodes)
-        return all(n and (n.is_idle or n.reading_age_s(now_s) <= _CURRENT_S) for n in nodes)
+def _look_at(window: Window, budgets: Sequence[BudgetState]) -> _Look:
+    """Where a name stands for several Ray nodes, the limit is on each, so the worst counts."""
+    if not budgets:
+        return _UNSEEN
+    limit_w = min(Cut(window, 1.0).limit_w(None, _overhead_w(budget)) for budget in budgets)
+    fits = all(b["status"] == "in-force" and (b["limit_w"] or 0.0) <= limit_w for b in budgets)
+    current = [budget for budget in budgets if (budget["power_age_s"] or 0.0) <= _CURRENT_S]
+    draws_w = [budget["power_w"] for budget in current if budget["power_w"] is not None]
+    return _Look(fits, max(draws_w) if len(draws_w) == len(budgets) else None, limit_w)
+
+
+def _overhead_w(budget: BudgetState) -> float | None:
+    if budget["wall_limit_w"] is None or budget["limit_w"] is None:
+        return None
+    return budget["wall_limit_w"] - budget["limit_w"]
 
 
 def _is_near(window: Window, wall_s: float) -> bool:
@@ -133,7 +134,9 @@ def _after(
     span_s = end_s - start_s
     if span_s <= 0:
         return entry
-    entry = entry._replace(watched_s=entry.watched_s + span_s)
+    entry = entry._replace(
+        watched_s=entry.watched_s + span_s, limit_w=min(entry.limit_w, now.limit_w)
+    )
     has_fitted = last.fits and now.fits
     if not has_fitted:
         entry = entry._replace(pending_s=entry.pending_s + span_s)
@@ -142,7 +145,7 @@ def _after(
     if now.draw_w is None:
         return entry._replace(unmeasured_s=entry.unmeasured_s + span_s)
     return entry._replace(
-        over_s=entry.over_s + (span_s if now.draw_w > entry.limit_w else 0.0),
+        over_s=entry.over_s + (span_s if now.draw_w > now.limit_w else 0.0),
         energy_j=entry.energy_j + now.draw_w * span_s,
         peak_w=max(entry.peak_w or 0.0, now.draw_w),
     )

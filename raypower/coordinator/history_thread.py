@@ -15,6 +15,8 @@ from raypower.coordinator.store import SavedFile
 log = logging.getLogger(__name__)
 
 _LOOK_S = 1.0
+# Even in the largest cluster, a window is looked at this often.
+_LONGEST_LOOK_REST_S = 10.0
 _WRITE_S = 10.0
 # The share of its time that the coordinator gives to the history, however large the cluster.
 _TIME_SHARE = 0.025
@@ -45,17 +47,18 @@ class HistoryThread:
         done.wait(_PATIENCE_S)
 
     def _run(self) -> None:
-        rest_s = _LOOK_S
-        due_s = time.monotonic() + _WRITE_S
+        look_due_s = 0.0
+        write_due_s = time.monotonic() + _WRITE_S
         while True:
             request = None
             with suppress(queue.Empty):
-                request = self._requests.get(timeout=rest_s)
-            if request or self._arbiter.budget_changes or time.monotonic() >= due_s:
-                rest_after_s = _rest_after(self._write)
-                due_s = time.monotonic() + max(_WRITE_S, rest_after_s)
-            else:
-                rest_s = max(_LOOK_S, _rest_after(self._look))
+                request = self._requests.get(timeout=_LOOK_S)
+            if request or self._arbiter.budget_changes or time.monotonic() >= write_due_s:
+                rest_s = _rest_after(self._write)
+                write_due_s = time.monotonic() + max(_WRITE_S, rest_s)
+            elif time.monotonic() >= look_due_s:
+                rest_s = _rest_after(self._look)
+                look_due_s = time.monotonic() + min(rest_s, _LONGEST_LOOK_REST_S)
             if request:
                 request.set()
 

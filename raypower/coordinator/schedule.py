@@ -42,7 +42,7 @@ class Schedule:
         self._wall_clock = wall_clock
         self._note = note
         self._cuts: list[Cut] = []
-        # The levels whose limits are about to fall.
+        # The levels whose idle nodes need agents too.
         self._falling: list[str] = []
         # Since when each job that has a window, or a forced cut, has not been heard of.
         self._missed_s: dict[str, float] = {}
@@ -55,6 +55,13 @@ class Schedule:
     def cuts_at(self, time_s: float) -> list[Cut]:
         cuts = (Cut(window, windows.depth(window, time_s)) for window in self.windows)
         return [cut for cut in cuts if cut.depth]
+
+    def is_due(self) -> bool:
+        """Whether, by the clock, a window has taken a step or ended since the last `tick`."""
+        time_s = self._wall_clock()
+        if any(windows.is_over(window, time_s) for window in self.windows):
+            return True
+        return self.cuts_at(time_s) != self._cuts
 
     def add(self, window: Window, cause: str) -> None:
         self._disk.save(windows=[*self.windows, window])
@@ -113,7 +120,7 @@ class Schedule:
         if staying != self.windows:
             self._disk.insist(windows=staying)
         self._cuts = self.cuts_at(time_s)
-        self._falling = [window.level for window in staying if _is_falling(window, time_s)]
+        self._falling = [window.level for window in staying if _needs_agents(window, time_s)]
 
     def _moved_on(self, window: Window, time_s: float) -> Window:
         """Each step down is saved, so that no clock and no restart takes it back."""
@@ -151,9 +158,14 @@ class Schedule:
         self.note_cancelled(dropped, cause)
 
 
-def _is_falling(window: Window, time_s: float) -> bool:
-    """A new window counts too, as another writer may have moved an idle node's caps unseen."""
+def _needs_agents(window: Window, time_s: float) -> bool:
+    """Before a cut, and to measure how a window is kept, unless it would keep them for good.
+
+    A new window counts too, as another writer may have moved an idle node's caps unseen.
+    """
     reached = windows.depth(window, time_s)
+    if reached and window.until_s is not None and time_s < window.until_s:
+        return True
     if reached and abs(time_s - window.set_s) < windows.LEAD_S:
         return True
     soon_s = min(time_s + _NOTICE_S, window.from_s)

@@ -201,17 +201,17 @@ def test_a_window_is_shown_fit_to_hand_to_a_utility(folder, run):
     written(folder, windows=[window(watched_s=3590, unmeasured_s=90, energy_j=1800 * 3500)])
     assert [" ".join(line.split()) for line in run("--show", "windows").splitlines()[2:]] == [
         "Budget window w1 on cluster (ended)",
-        "Limit 2,000 W",
+        "Limit 2,000 W for the GPUs",
         "From 2026-03-02 01:00:00 CET (UTC+01:00)",
         "Until 2026-03-02 02:00:00 CET (UTC+01:00)",
         "Ramp 1 min",
         "Time to comply 4.0 s",
-        "Over the limit 3.0 s",
-        "Not in force 4.0 s",
+        "Over the limit 3.0 s, in the time that was measured",
+        "Not in force 14.0 s",
         "Unmeasured 90.0 s",
         "Unwatched 10.0 s",
-        "Mean draw 1,800 W",
-        "Peak draw 2,100 W",
+        "Mean draw 1,800 W, in the time that was measured",
+        "Peak draw 2,100 W, in the time that was measured",
     ]
     assert "Time to comply" in run()
 

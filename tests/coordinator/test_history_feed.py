@@ -153,6 +153,36 @@ def test_a_working_node_that_falls_silent_leaves_the_windows_draw_unmeasured(rig
     assert entry.unmeasured_s == pytest.approx(60 - 15, abs=2)
 
 
+def test_work_that_begins_on_an_idle_node_inside_a_window_is_measured():
+    rig = Rig()
+    rig.do.up({"budget_w": 2800})
+    rig.beat(30)
+    rig.feed = HistoryFeed(rig.arbiter, rig.now_s)
+    set_window(rig, 1500, after_s=10, span_s=160)
+    watch(rig, 70)
+    rig.busy = {0, 1, 2, 3}
+    watch(rig, 120)
+    [entry] = rig.feed.take(rig.now_s).windows
+    assert (entry.over_s, entry.peak_w) == (pytest.approx(100, abs=2), 2560)
+
+
+def test_a_limit_at_the_wall_is_judged_with_the_overhead_of_the_nodes_that_joined():
+    rig = Rig(nodes=3)
+    rig.gone = {2}
+    rig.do.up({"node_overhead_w": 800, "cap_others_on": "all"})
+    rig.beat(30)
+    rig.feed = HistoryFeed(rig.arbiter, rig.now_s)
+    rig.busy = set(range(6))
+    rig.do.run(SetWindow("cluster", 3300, wall=True, for_s=100))
+    watch(rig, 40)
+    rig.gone = set()
+    watch(rig, 70)
+    [entry] = rig.feed.take(rig.now_s).windows
+    # Six GPUs at their floors draw 1,140 W.
+    assert (entry.limit_w, entry.wall_limit_w) == (900, 3300)
+    assert entry.over_s == pytest.approx(60, abs=5)
+
+
 def test_what_could_not_be_written_is_kept_and_written_later_once(rig, tmp_path):
     folder = tmp_path / "state"
     folder.write_text("a file is in the folder's way")

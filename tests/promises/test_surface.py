@@ -8,8 +8,8 @@ import raypower
 import raypower.control
 from raypower.cli import main
 from raypower.config import ClusterConfig
-from raypower.report.history.queries import BY
 from raypower.protocol.commands import SetWindow
+from raypower.report.history.queries import BY
 from tests.promises.test_history_format import sample_energy
 from tests.rig import Rig
 

@@ -43,6 +43,7 @@ def _window(epochs: list[WindowEntry], now_s: float) -> Fields:
     terms = epochs[-1]
     end_s = now_s if terms.until_s is None else min(now_s, terms.until_s)
     watched_s = sum(epoch.watched_s for epoch in epochs)
+    unwatched_s = max(0.0, end_s - terms.from_s - watched_s)
     unmeasured_s = sum(epoch.unmeasured_s for epoch in epochs)
     measured_s = watched_s - unmeasured_s
     energy_j = sum(epoch.energy_j for epoch in epochs)
@@ -54,15 +55,16 @@ def _window(epochs: list[WindowEntry], now_s: float) -> Fields:
         "level": terms.level,
         "simulated": any(epoch.is_simulated for epoch in epochs),
         "status": _status(terms, now_s),
-        "limit_w": terms.limit_w,
+        "limit_w": min(epoch.limit_w for epoch in epochs),
+        "wall_limit_w": terms.wall_limit_w,
         "from_s": terms.from_s,
         "until_s": terms.until_s,
         "ramp_s": terms.ramp_s,
         "time_to_comply_s": None if complied_s is None else max(0.0, complied_s - terms.from_s),
         "over_s": sum(epoch.over_s for epoch in epochs) if is_measured else None,
-        "not_in_force_s": sum(epoch.pending_s for epoch in epochs),
+        "not_in_force_s": sum(epoch.pending_s for epoch in epochs) + unwatched_s,
         "unmeasured_s": unmeasured_s,
-        "unwatched_s": max(0.0, end_s - terms.from_s - watched_s),
+        "unwatched_s": unwatched_s,
         "mean_w": energy_j / measured_s if is_measured else None,
         "peak_w": peak_w,
         "energy_kwh": energy_j / J_PER_KWH if is_measured else None,

@@ -109,6 +109,8 @@ class WindowEntry(NamedTuple):
     # The energy and the highest draw in the time for which the draw was known.
     energy_j: float
     peak_w: float | None
+    # For a limit that was given at the wall. `limit_w` is then the least that it left the GPUs.
+    wall_limit_w: float | None = None
 
 
 @dataclass

@@ -41,7 +41,7 @@ TABLES = {
         id TEXT, epoch INTEGER, level TEXT, is_simulated INTEGER, limit_w REAL, from_s REAL,
         until_s REAL, ramp_s REAL, is_cancelled INTEGER, complied_s REAL, watched_s REAL,
         pending_s REAL, over_s REAL, unmeasured_s REAL, energy_j REAL, peak_w REAL,
-        PRIMARY KEY (id, epoch)) WITHOUT ROWID""",
+        wall_limit_w REAL, PRIMARY KEY (id, epoch)) WITHOUT ROWID""",
     # Until a day `is_swept`, it may still have buckets that its age class does without.
     "days": "(start_s INTEGER PRIMARY KEY, age_class INTEGER, is_swept INTEGER)",
     "meters": "(id INTEGER PRIMARY KEY CHECK (id = 1), content BLOB)",

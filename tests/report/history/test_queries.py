@@ -155,7 +155,7 @@ def test_a_window_adds_up_its_epochs_and_shows_the_time_that_nobody_watched(tmp_
     written(tmp_path, windows=[first, second._replace(energy_j=1900 * 1000), never_begun])
     [kept] = query(tmp_path, -60, 60)["windows"]
     keys = ("time_to_comply_s", "over_s", "not_in_force_s", "unmeasured_s", "unwatched_s")
-    assert [kept[key] for key in keys] == [4, 6, 8, 1000, 600]
+    assert [kept[key] for key in keys] == [4, 6, 8 + 600, 1000, 600]
     assert (kept["status"], kept["mean_w"], kept["peak_w"]) == ("ended", 1850, 2100)
     assert query(tmp_path, HOUR, DAY)["windows"] == query(tmp_path, -60, 0)["windows"] == []
 
