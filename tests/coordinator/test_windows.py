@@ -361,3 +361,17 @@ def test_a_dry_run_changes_nothing_and_foretells_the_cut(
     rig.beat(8)
     a, *b, other = rig.caps_w()
     assert [p["after_w"] for p in preview["parties"]] == pytest.approx([a, sum(b), other], abs=2)
+
+
+def test_the_schedule_is_due_from_each_step_of_a_window_until_the_next_tick():
+    rig = up()
+    schedule = rig.arbiter.schedule
+    window(rig, 1600, in_s=100, for_s=100, ramp_s=20)
+    due = []
+    for _ in range(25):
+        rig.wall_offset_s += 10
+        before = cluster(rig)[0]
+        due.append(schedule.is_due())
+        rig.arbiter.tick(rig.now_s)
+        assert (due[-1], schedule.is_due()) == (cluster(rig)[0] != before, False)
+    assert sum(due) == 4
