@@ -37,6 +37,10 @@ class _Rank:
     problem: str | None = None
     assignment: Assignment | None = None
     ended: bool = False
+    began_s: float | None = None
+    ended_s: float | None = None
+    # Whether the coordinator has answered a heartbeat that told of it.
+    is_known: bool = False
 
     @property
     def owner(self) -> str | None:
@@ -71,7 +75,21 @@ class _Rank:
         if cap_w is not None and not (self.caps_w and self.caps_w[-1][1] == cap_w):
             self.caps_w.append((now_s, cap_w))
 
-    def drain(self) -> list[Step]:
+    def update(self, now_s: float) -> RankUpdate:
+        self.began_s = self.began_s or now_s
+        if self.ended:
+            self.ended_s = self.ended_s or now_s
+        return RankUpdate(
+            rank=self.worker.rank,
+            device=self.worker.device,
+            steps=self._drain(),
+            problem=self.problem,
+            ended=self.ended,
+            began_s=None if self.is_known else self.began_s,
+            ended_s=self.ended_s,
+        )
+
+    def _drain(self) -> list[Step]:
         steps = list(self.steps)
         self.steps.clear()
         for step in steps:
@@ -161,6 +179,7 @@ class Node:
         self.reply = self._send(heartbeat)
         with self._lock:
             for rank in ranks.values():
+                rank.is_known = True
                 rank.assignment = self.reply.assignments.get(rank.worker.attempt, rank.assignment)
             for key in ended:
                 if not ranks[key].held(self.report):
@@ -200,7 +219,5 @@ class Node:
                 ),
             )
             group.verdict = rank.assignment.verdict if rank.assignment else group.verdict
-            group.members.append(
-                RankUpdate(worker.rank, worker.device, rank.drain(), rank.problem, rank.ended)
-            )
+            group.members.append(rank.update(now_s))
         return list(groups.values())

@@ -101,16 +101,18 @@ class Coordinator:
             return examine_cluster()
         if isinstance(command, commands.Energy):
             return self._query_history(command)
-        if isinstance(command, commands.Restore):
-            # The idle GPUs are no longer counted once the budgets have ended.
-            self._history.flush()
         self._take_census()
         with self._lock:
             self._used_s = time.monotonic()
+            # The idle GPUs are no longer counted once a command has ended the budgets.
+            self._arbiter.metering.catch_up(self._arbiter.saved.members.values(), self._used_s)
             answer = Commands(self._arbiter, self._used_s).run(command)
         self._tick()
         self._publish()
-        self._history.flush()
+        self._history.write_soon()
+        if isinstance(command, commands.Restored):
+            # This is the last that it hears before `down` ends it.
+            self._history.flush()
         if isinstance(command, commands.Restore):
             answer["nodes"] = _on_every_node(_restore_here, answer["force"])
         return answer
@@ -133,6 +135,9 @@ class Coordinator:
         }
         due_s = dict.fromkeys(periods_s, 0.0)
         while self._is_needed():
+            if self._arbiter.schedule.is_due():
+                # A window's step waits for no rest, however much a tick costs.
+                due_s[self._tick] = 0.0
             for chore, period_s in periods_s.items():
                 if time.monotonic() >= due_s[chore]:
                     began_s = time.thread_time()

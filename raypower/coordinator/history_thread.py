@@ -22,6 +22,7 @@ _WRITE_S = 10.0
 _TIME_SHARE = 0.025
 # Heartbeats wait while a command does, so it waits no longer than this for the disk.
 _PATIENCE_S = 1.0
+_USUAL_WRITE_S = 0.2
 
 
 class HistoryThread:
@@ -35,24 +36,33 @@ class HistoryThread:
         self.writer = HistoryWriter(file.home)
         # Each is set once all that came before it has been written.
         self._requests: queue.SimpleQueue[threading.Event] = queue.SimpleQueue()
-        meters = self.writer.saved_meters(file.folder)
-        if meters:
-            arbiter.metering.resume(meters)
+        # Set while the thread waits for nothing but its next turn.
+        self._is_free = threading.Event()
         threading.Thread(target=self._run, name="history", daemon=True).start()
+        # A GPU that is heard of before the saved meters have been read starts afresh.
+        self._is_free.wait(_PATIENCE_S)
 
-    def flush(self) -> None:
-        """Have all that is known by now written, and wait a little for that."""
+    def write_soon(self) -> threading.Event:
+        """The event is set once all that is known by now has been written, or that has failed."""
         done = threading.Event()
         self._requests.put(done)
-        done.wait(_PATIENCE_S)
+        return done
+
+    def flush(self) -> None:
+        """As `write_soon`, and wait a little for it, unless the disk is holding up a write."""
+        if self._is_free.wait(_USUAL_WRITE_S):
+            self.write_soon().wait(_PATIENCE_S)
 
     def _run(self) -> None:
+        _rest_after(self._resume)
         look_due_s = 0.0
         write_due_s = time.monotonic() + _WRITE_S
         while True:
             request = None
+            self._is_free.set()
             with suppress(queue.Empty):
                 request = self._requests.get(timeout=_LOOK_S)
+            self._is_free.clear()
             if request or self._arbiter.budget_changes or time.monotonic() >= write_due_s:
                 rest_s = _rest_after(self._write)
                 write_due_s = time.monotonic() + max(_WRITE_S, rest_s)
@@ -61,6 +71,12 @@ class HistoryThread:
                 look_due_s = time.monotonic() + min(rest_s, _LONGEST_LOOK_REST_S)
             if request:
                 request.set()
+
+    def _resume(self) -> None:
+        meters = self.writer.saved_meters(self._file.folder)
+        if meters:
+            with self._lock:
+                self._arbiter.metering.resume(meters)
 
     def _look(self) -> None:
         with self._lock:

@@ -37,15 +37,12 @@ class CounterCheck:
         self._counted_w = 0.0
         self._sensed_w = 0.0
         self.comparisons = 0
+        # Once it is not, it must agree closely to be so again.
+        self.is_sound = True
 
     @property
     def is_suspect(self) -> bool:
-        disagrees = abs(self._counted_w - self._sensed_w) > _SUSPECT_SHARE * self._sensed_w
-        return disagrees and self.comparisons >= _SUSPECT_COMPARISONS
-
-    @property
-    def is_sound(self) -> bool:
-        return abs(self._counted_w - self._sensed_w) <= _AGREEMENT * self._sensed_w
+        return not self._agrees(_SUSPECT_SHARE) and self.comparisons >= _SUSPECT_COMPARISONS
 
     def mean_w(self, energy_j: float | None, power_w: float | None, now_s: float) -> float | None:
         """Take a reading of both. Returns the counter's mean draw since the last, if it has one."""
@@ -58,4 +55,8 @@ class CounterCheck:
             self.comparisons += 1
             self._counted_w = _FADING * self._counted_w + mean_w
             self._sensed_w = _FADING * self._sensed_w + power_w
+            self.is_sound = self._agrees(_AGREEMENT if self.is_sound else _SUSPECT_SHARE)
         return mean_w
+
+    def _agrees(self, share: float) -> bool:
+        return abs(self._counted_w - self._sensed_w) <= share * self._sensed_w

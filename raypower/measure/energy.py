@@ -20,6 +20,8 @@ _OLDEST_READING_S = 15.0
 _MOST_OVERDRAW = 1.5
 # A sensor's reading is in doubt by this share, and a guess by all of itself.
 _SENSOR_DOUBT = 0.05
+# A counter does not overrule a long run of sensor readings by more than this share.
+_MOST_DISAGREEMENT = 0.15
 _MOST_OPEN_SPANS = 8
 
 
@@ -46,6 +48,14 @@ class Charge(NamedTuple):
     unread_s: float = 0.0
     ago_s: float = 0.0
 
+    def part(self, share: float) -> "Charge":
+        return self._replace(
+            gpu_s=share * self.gpu_s,
+            energy_j=share * self.energy_j,
+            estimated_j=share * self.estimated_j,
+            unread_s=share * self.unread_s,
+        )
+
 
 class _OpenSpan(Struct, array_like=True):
     """What one user was charged in a row, and the counter has not yet confirmed."""
@@ -68,6 +78,8 @@ class GpuMeter(Struct, array_like=True):
     # The counter's value up to which all is settled, and the spans since, oldest first.
     settled_j: float | None = None
     open_spans: list[_OpenSpan] = []
+    # For how long it has had no reading at all.
+    silent_s: float = 0.0
 
     def hand_over(self, user: str, power_w: float | None) -> None:
         if user != self.user:
@@ -83,6 +95,8 @@ class GpuMeter(Struct, array_like=True):
             charges = [self._fill(span_s, now.power_w, others_w)]
             if gained_j is not None:
                 charges += _corrections(self.open_spans, gained_j)
+        is_read = now.counter_j is not None or now.power_w is not None
+        self.silent_s = 0.0 if is_read else self.silent_s + span_s
         if now.counter_j is not None:
             is_outdated = gained_j == 0
             self.settled_j = self.settled_j if is_outdated else now.counter_j
@@ -94,11 +108,16 @@ class GpuMeter(Struct, array_like=True):
         return charges
 
     def _gained_j(self, span_s: float, now: Readout) -> float | None:
-        """None if the counter is missing, has started again, or has jumped."""
+        """None if the counter is missing, starts again, jumps, or runs at a wrong rate."""
         if now.counter_j is None or self.settled_j is None:
             return None
         gained_j = now.counter_j - self.settled_j
         since_s = span_s + sum(span.span_s for span in self.open_spans)
+        is_sensed = since_s > _LONGEST_SENSED_S and not any(s.blind_s for s in self.open_spans)
+        if self.open_spans and is_sensed and span_s <= _LONGEST_SENSED_S:
+            sensed_j = sum(span.energy_j for span in self.open_spans) + span_s * (now.power_w or 0)
+            if abs(gained_j - sensed_j) > _MOST_DISAGREEMENT * sensed_j:
+                return None
         least_j = -now.most_w * _OLDEST_READING_S
         most_j = _MOST_OVERDRAW * now.most_w * (since_s + _OLDEST_READING_S)
         return max(0.0, gained_j) if least_j <= gained_j <= most_j else None
@@ -111,7 +130,8 @@ class GpuMeter(Struct, array_like=True):
             return charge
         # The other GPUs show what the job does just now, and this one's mean what it usually does.
         guess_w = (others_w if is_short else None) or self.mean_w or power_w or others_w
-        guessed_s = min(span_s, _LONGEST_GUESS_S) if guess_w else 0.0
+        left_s = _LONGEST_GUESS_S if others_w else max(0.0, _LONGEST_GUESS_S - self.silent_s)
+        guessed_s = min(span_s, left_s) if guess_w else 0.0
         guess_j = (guess_w or 0.0) * guessed_s
         charge = Charge(self.user, span_s, span_s, guess_j, guess_j, span_s - guessed_s)
         self._keep_open(charge, blind_s=span_s)

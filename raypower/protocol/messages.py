@@ -109,13 +109,19 @@ class Receipt(Struct, kw_only=True):
 
 
 class RankUpdate(Struct, array_like=True, gc=False):
-    """One worker's news since the last heartbeat."""
+    """One worker's news since the last heartbeat.
+
+    `began_s` and `ended_s` are when its agent saw that, on the node's monotonic clock.
+    The first is sent only until a heartbeat has been answered.
+    """
 
     rank: int
     device: str | None
     steps: list[Step]
     problem: str | None = None
     ended: bool = False
+    began_s: float | None = None
+    ended_s: float | None = None
 
 
 class WorkerGroup(Struct, kw_only=True):

@@ -1,16 +1,23 @@
 """What the coordinator tells the energy history, and how current its draw is."""
 
+import sqlite3
+import threading
 from collections import Counter
+from contextlib import closing
 
 import pytest
 
 from raypower.cli import render_state, tables
+from raypower.coordinator.arbiter import Arbiter
 from raypower.coordinator.history_feed import HistoryFeed
+from raypower.coordinator.history_thread import HistoryThread
 from raypower.coordinator.history_writer import HistoryWriter
+from raypower.coordinator.store import SavedFile
 from raypower.protocol.commands import CancelWindow, SetWindow
 from raypower.protocol.telemetry import Telemetry
 from raypower.report.history import queries
-from raypower.report.history.entries import IDLE, UNMANAGED
+from raypower.report.history.entries import IDLE, UNMANAGED, Batch
+from raypower.report.history.store import FILE, History
 from tests.rig import Rig
 
 CLUSTER = {"budget_w": 2800, "cap_others_on": "all"}
@@ -77,6 +84,30 @@ def test_with_no_budgets_up_only_jobs_are_counted():
     rig.start(gpus=[0, 1]).end()
     rig.beat(20)
     assert used_j(rig).keys() == {"id-j"}
+
+
+def test_a_host_that_reboots_is_counted_on_though_its_agent_names_no_boot(rig):
+    rig.rejoin(0)
+    # The host's monotonic clock starts again.
+    beat = rig.nodes[0].beat
+    rig.nodes[0].beat = lambda now_s, cpu_use: beat(now_s - 15, cpu_use)
+    rig.start(gpus=[0, 1])
+    used_j(rig)
+    rig.train(5)
+    assert used_j(rig)["id-j"] == pytest.approx(2 * 640 * 5)
+
+
+def test_a_locked_history_holds_up_neither_the_start_nor_a_command(tmp_path):
+    History(tmp_path).write(Batch(meters=b""))
+    file = SavedFile(tmp_path)
+    with closing(sqlite3.connect(tmp_path / FILE, isolation_level=None)) as other:
+        other.execute("BEGIN EXCLUSIVE")
+        thread = HistoryThread(Arbiter(file, 0, 0.0), threading.Lock(), file)
+        thread.flush()
+        written = thread.write_soon()
+        # To have waited for the lock, it would have had to time out, and would warn of that.
+        assert (written.is_set(), thread.writer.warnings) == (False, [])
+    assert written.wait(30)
 
 
 def test_a_job_none_of_whose_gpus_can_be_read_is_marked_and_warned_of():

@@ -70,3 +70,17 @@ def test_time_with_nothing_to_guess_by_is_unread_and_not_zero_watts():
     week = started(counter_j=None).count(7 * 86_400, Readout(power_w=500))
     assert totals(week) == {"a": 500 * 1200}
     assert totals(week, "unread_s") == {"a": 7 * 86_400 - 1200}
+
+
+def test_a_gpu_that_stays_silent_is_guessed_at_for_twenty_minutes_in_all():
+    meter = started()
+    charges = [charge for _ in range(360) for charge in meter.count(10, Readout())]
+    assert totals(charges) == {"a": 500 * 1200}
+    assert totals(charges, "unread_s") == {"a": 2400}
+
+
+def test_a_slow_counter_does_not_overrule_a_long_run_of_sensor_readings():
+    meter = started()
+    charges = [charge for _ in range(99) for charge in meter.count(2, Readout(power_w=500))]
+    charges += meter.count(2, Readout(1e6 + 0.75 * 100_000, 500, 700))
+    assert totals(charges) == {"a": 100_000}

@@ -1,9 +1,14 @@
 """The energy history through faults, and proof that the model can see energy lost or doubled."""
 
+from unittest import mock
+
 import pytest
 
 from raypower.coordinator.history_writer import HistoryWriter
-from tests.system.energy import account
+from raypower.report.history.entries import UNMANAGED
+from tests.system.energy import J_PER_KWH, MeteredWorld, account
+from tests.system.jobs import Job
+from tests.system.world import Lost
 
 EVENTS = 60
 
@@ -28,3 +33,58 @@ def test_it_sees_energy_counted_twice_by_a_coordinator_that_goes_on_from_old_met
 
     monkeypatch.setattr(HistoryWriter, "saved_meters", outdated)
     assert account(0, EVENTS).error > 0.1
+
+
+@pytest.fixture
+def world(tmp_path):
+    world = MeteredWorld(1, tmp_path)
+    world.commands.up({"budget_w": 100_000})
+    world.run(20)
+    return world
+
+
+def start(world, gpus):
+    world.jobs.append(Job(world, "job", gpus, {"mode": "observe"}))
+    return world.jobs[-1]
+
+
+def rows(world):
+    return {row["job"]: row for row in world.recorded()["rows"]}
+
+
+def test_jobs_that_end_and_begin_while_no_coordinator_answers_pay_for_their_own_time(world):
+    gpus = list(world.hosts[0].gpus.values())
+    first = start(world, gpus)
+    world.run(30)
+    with mock.patch.object(world.arbiter, "on_heartbeat", side_effect=Lost):
+        world.run(30)
+        first.finish(1)
+        world.run(100)
+        second = start(world, gpus)
+        world.run(60)
+    world.restart_coordinator()
+    world.run(10)
+    found = rows(world)
+    for user in (first.spec.id, second.spec.id):
+        assert found[user]["energy_kwh"] * J_PER_KWH == pytest.approx(world.used_j[user], rel=0.05)
+
+
+def test_jobs_that_share_a_gpu_each_pay_half(world):
+    jobs = [start(world, world.gpus[:1]) for _ in range(2)]
+    world.run(100)
+    half_j = sum(world.used_j[job.spec.id] for job in jobs) / 2
+    found_j = [rows(world)[job.spec.id]["energy_kwh"] * J_PER_KWH for job in jobs]
+    assert found_j == pytest.approx([half_j, half_j], rel=0.05)
+
+
+def test_work_between_two_visits_becomes_unmanaged_with_its_time_and_no_estimate(world):
+    world.run(80)
+    world.unmanaged = set(world.gpus)
+    world.run(400)
+    world.unmanaged = set()
+    world.commands.budget("cluster", 90_000)
+    world.run(10)
+    found = rows(world)
+    assert found[UNMANAGED]["gpu_hours"] > len(world.gpus) * 400 / 3600
+    assert found[UNMANAGED]["energy_kwh"] * J_PER_KWH > world.used_j[UNMANAGED]
+    assert [row["estimated_share"] for row in found.values()] == [0, 0]
