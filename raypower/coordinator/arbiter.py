@@ -195,7 +195,7 @@ class Arbiter:
         member = self.saved.members.get(node.key)
         label = self.administration.config.group_label if self.administration else _GROUP_LABEL
         group = member.group if member else membership.group_of(node, self.census or {}, label)
-        self.metering.on_report(node, heartbeat.groups, group, is_member=member is not None)
+        self.metering.on_report(node, heartbeat, group, is_member=member is not None)
 
     def _grant(self, node: NodeState, tenants: list[Tenant]) -> Grant:
         wanted_w: dict[Seat, float] = {}
