@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from raypower.client.api import Line
 
 _CONNECT_TIMEOUT_S = 5.0
+_DASHBOARD_PORT = 8265
 _USUAL_PORTS = {"http": 80, "https": 443}
 
 
@@ -84,6 +85,8 @@ def _check_reachable(address: str) -> None:
             f"address {address!r} is neither a Ray head's HOST:PORT (usually 6379) "
             "nor its dashboard's http://HOST:PORT (usually 8265)"
         )
+    if port == _DASHBOARD_PORT and not parts.scheme:
+        raise click.ClickException(f"{port} is the dashboard's port; write http://{address}")
     try:
         socket.create_connection((host, port), timeout=_CONNECT_TIMEOUT_S).close()
     except (OSError, UnicodeError) as error:

@@ -25,7 +25,8 @@ _COLUMNS = {
     ),
     "changes": "time_s level change cause",
     "levels": (
-        "level host simulated from_s until_s limit_w caps_w power_w peak_w sampled_s unmeasured_s"
+        "level host simulated from_s until_s limit_w caps_w power_w peak_w sampled_s limited_s "
+        "unmeasured_s"
     ),
 }
 # These are written in ISO 8601, under names without the unit.

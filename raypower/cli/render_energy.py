@@ -16,8 +16,8 @@ from raypower.report.wording import describe_money
 # More than these would scroll the total away.
 _MOST_ROWS = 50
 _MOST_SAMPLES = 200
-# Under the energy, only the latest few windows and changes are shown.
-_MOST_BESIDE = 10
+# Under the energy, only the latest few windows are shown.
+_MOST_BESIDE = 5
 # A window is looked at once a second, so a shorter gap is none.
 _NOTABLE_GAP_S = 1.0
 _NAME_WIDTH = 32
@@ -34,16 +34,15 @@ def show(result: Fields, listed: str) -> None:
     parts: list[RenderableType] = [f"From {since} until {_when(result['until_s'], 'now')}", ""]
     if listed == "rows":
         parts += _energy(result)
-        if result["windows"]:
-            parts += ["", *_windows(result["windows"], _MOST_BESIDE)]
-        if result["changes"]:
-            parts += ["", *_changes(result["changes"], _MOST_BESIDE)]
+        begun = [window for window in result["windows"] if window["status"] != "scheduled"]
+        if begun:
+            parts += ["", *_windows_in_brief(begun)]
     elif not result[listed]:
         parts.append(f"No {listed} are recorded in this range.")
     elif listed == "levels":
         parts += _levels(result["levels"])
     else:
-        parts += {"windows": _windows, "changes": _changes}[listed](result[listed], None)
+        parts += {"windows": _windows, "changes": _changes}[listed](result[listed])
     console = tables.console()
     console.width = max(console.width, _LEAST_WIDTH)
     console.print(Group(*parts), crop=False)
@@ -117,6 +116,8 @@ def _amounts(result: Fields, rows: list[Fields]) -> dict[str, Column]:
 def _notes(result: Fields) -> Iterator[str]:
     if result["since_s"] is None or result["since_s"] < result["recorded_since_s"]:
         yield f"Nothing is recorded from before {times.show(result['recorded_since_s'])}."
+    if result["co2_g_per_kwh"] is not None:
+        yield f"CO2 is at {result['co2_g_per_kwh']:g} grams a kWh."
     if result["unread_gpu_hours"]:
         hours = _figure(result["unread_gpu_hours"])
         yield f"The total is too low: the energy of {hours} GPU-hours could not be read."
@@ -135,17 +136,41 @@ def _saving(row: Fields) -> str:
     return f"{best} ({_figure(row['saved_low_kwh'])} to {_figure(row['saved_high_kwh'])})"
 
 
-def _windows(windows: list[Fields], most: int | None) -> Iterator[RenderableType]:
-    shown = windows[-most:] if most else windows
-    for window in shown:
-        if window is not shown[0]:
+def _windows_in_brief(windows: list[Fields]) -> Iterator[RenderableType]:
+    for window in windows[-_MOST_BESIDE:]:
+        yield f"{_title(window)}, from {times.show(window['from_s'])}: {_result(window)}"
+    which = f"all {len(windows):,}" if len(windows) > _MOST_BESIDE else "the details"
+    yield f"--show windows has {which}, and --show changes every change of budget."
+
+
+def _windows(windows: list[Fields]) -> Iterator[RenderableType]:
+    for window in windows:
+        if window is not windows[0]:
             yield ""
-        labels = [window["status"], *(["simulated GPUs"] if window["simulated"] else [])]
-        yield plain(f"Budget window {window['id']} on {window['level']} ({', '.join(labels)})")
+        yield _title(window)
         for label, value in _window_lines(window).items():
             yield f"  {label:16}{value}"
-    if len(shown) < len(windows):
-        yield f"These are the latest {most} of {len(windows):,} windows; see --show windows."
+
+
+def _title(window: Fields) -> str:
+    labels = [window["status"], *(["simulated GPUs"] if window["simulated"] else [])]
+    return plain(f"Budget window {window['id']} on {window['level']} ({', '.join(labels)})")
+
+
+def _result(window: Fields) -> str:
+    """What the draw did, and then what the caps guaranteed."""
+    draw = "the draw was not measured"
+    if window["over_s"] is not None:
+        draw = f"the draw was over the limit for {_seconds(window['over_s'])}"
+        if _unseen_s(window) >= _NOTABLE_GAP_S:
+            draw += f", and not measured for {_seconds(_unseen_s(window))}"
+    if window["time_to_comply_s"] is None:
+        return f"{draw}; the caps were never known to fit it"
+    return f"{draw}; the time to comply was {_seconds(window['time_to_comply_s'])}"
+
+
+def _unseen_s(window: Fields) -> float:
+    return float(window["unmeasured_s"] + window["unwatched_s"])
 
 
 def _window_lines(window: Fields) -> dict[str, str]:
@@ -158,11 +183,12 @@ def _window_lines(window: Fields) -> dict[str, str]:
     }
     if window["status"] == "scheduled":
         return terms
-    unseen_s = window["unmeasured_s"] + window["unwatched_s"]
-    is_partial = window["over_s"] is not None and unseen_s >= _NOTABLE_GAP_S
+    is_partial = window["over_s"] is not None and _unseen_s(window) >= _NOTABLE_GAP_S
     in_part = ", in the time that was measured" if is_partial else ""
     return terms | {
-        "Time to comply": _seconds(window["time_to_comply_s"], "not seen to comply"),
+        "Time to comply": _seconds(
+            window["time_to_comply_s"], "the caps were never known to fit the limit"
+        ),
         "Over the limit": _seconds(window["over_s"], "unknown") + in_part,
         "Not in force": _seconds(window["not_in_force_s"]),
         "Unmeasured": _seconds(window["unmeasured_s"]),
@@ -172,20 +198,17 @@ def _window_lines(window: Fields) -> dict[str, str]:
     }
 
 
-def _changes(changes: list[Fields], most: int | None) -> Iterator[RenderableType]:
-    shown = changes[-most:] if most else changes
+def _changes(changes: list[Fields]) -> Iterator[RenderableType]:
     yield "Changes of budget"
-    for change in shown:
+    for change in changes:
         what = f"{change['level']}: {change['change']} ({change['cause']})"
         yield plain(f"  {times.show(change['time_s'])}  {what}")
-    if len(shown) < len(changes):
-        yield f"These are the latest {most} of {len(changes):,} changes; see --show changes."
 
 
 def _levels(samples: list[Fields]) -> Iterator[RenderableType]:
     heads: dict[str, Column] = {"From": lambda row: _minute(row["from_s"]), "Level": _level}
     amounts: dict[str, Column] = {
-        "Limit W": lambda row: "none" if row["limit_w"] is None else _watts(row["limit_w"]),
+        "Limit W": _limit,
         "Caps W": lambda row: _watts(row["caps_w"]),
         "Draw W": lambda row: _watts(row["power_w"]),
         "Peak W": lambda row: _watts(row["peak_w"]),
@@ -196,9 +219,16 @@ def _levels(samples: list[Fields]) -> Iterator[RenderableType]:
         table.add_row(*(column(sample) for column in (heads | amounts).values()))
     yield table
     width = times.show_span(samples[0]["until_s"] - samples[0]["from_s"])
-    yield f"Each row has the means over {width}."
+    yield f"Each row has the means over {width}. A limit is the mean while there was one."
     if len(samples) > _MOST_SAMPLES:
         yield f"These are the latest {_MOST_SAMPLES} of {len(samples):,} rows; {_FOR_ALL}."
+
+
+def _limit(sample: Fields) -> str:
+    if sample["limit_w"] is None:
+        return "none"
+    is_brief = sample["sampled_s"] - sample["limited_s"] >= _NOTABLE_GAP_S
+    return _watts(sample["limit_w"]) + (f" for {sample['limited_s']:.0f} s" if is_brief else "")
 
 
 def _level(sample: Fields) -> str:

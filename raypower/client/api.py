@@ -1,5 +1,6 @@
 """Querying and steering the coordinator."""
 
+import os
 import time
 import warnings
 from collections.abc import Callable
@@ -48,6 +49,16 @@ class DriverLine:
         return relay.send(request)
 
 
+def connect() -> Line:
+    """Through the dashboard, if Ray is not initialised and `RAY_ADDRESS` is the dashboard's."""
+    address = os.environ.get("RAY_ADDRESS", "")
+    if ray.is_initialized() or not address.startswith(("http://", "https://")):
+        return DriverLine()
+    from raypower.client.dashboard import DashboardLine
+
+    return DashboardLine(address.rstrip("/"))
+
+
 def command(line: Line, asked: commands.Command, **manner: bool) -> Fields:
     """Raises `ConfigError` with the coordinator's reason if it refuses."""
     answer = line.send(commands.as_request(asked) | manner)
@@ -92,12 +103,16 @@ def change_budget(
 ) -> tuple[Fields, Fields]:
     """Returns the answer, and the state once the level is in force or the time is up.
 
-    The answer's `level` names a job by its id. Nothing is awaited of a window that is yet to begin.
+    The answer's `level` names a job by its id, and its `window` is as that state has it.
+    Nothing is awaited of a window that is yet to begin.
     """
     answer = command(line, asked)
     level = f"job:{answer['job']}" if answer.get("job") else asked.level
     is_due = not asked.dry_run and answer.get("window", {}).get("phase") != "scheduled"
     now = await_state(line, lambda now: is_in_force(now, level), wait_s if is_due else 0.0)
+    if "window" in answer:
+        latest = (own for own in now.get("windows", ()) if own["id"] == answer["window"]["id"])
+        answer["window"] = next(latest, answer["window"])
     return answer | {"level": level, "is_due": is_due}, now
 
 
@@ -107,12 +122,11 @@ def windows_of(now: Fields, level: str | None) -> list[Fields]:
     kind, name = LevelName.parse(level or "")
     jobs = [j for j in now["jobs"] if kind == "job" and name in (j["id"], j["name"])]
     names = {level, *(f"job:{job['id']}" for job in jobs)}
+    own = now | {"budgets": [budget for budget in budgets if budget["level"] != "job"], "jobs": []}
     return [
         window
         for window in now.get("windows", ())
-        if not level
-        or window["level"] in names
-        or any(budget in budgets for budget in budgets_of(now, window["level"]))
+        if not level or window["level"] in names or budgets_of(own, window["level"])
     ]
 
 
@@ -157,7 +171,7 @@ def state() -> Fields:
     If Ray is not initialised, it joins the cluster at `RAY_ADDRESS`, or else the one on this
     machine, and raises `ConnectionError` if there is none. So do the functions below.
     """
-    return DriverLine().state()
+    return connect().state()
 
 
 def set_budget(
@@ -176,18 +190,26 @@ def set_budget(
     """Set the budget of `cluster`, `group:NAME`, `node:NAME` or `job:NAME`. None removes it.
 
     Returns that level's budgets as `state()` has them, once in force or after `wait_s`.
-    An impossible budget raises `ConfigError`. `watts` may be a percentage, such as "70%".
+    An impossible budget raises `ConfigError`. `watts` may be a percentage, such as "70%", of the
+    standing limit or else of the caps found. It warns if the level already draws less than that.
 
     With `start`, `until`, `duration` or `ramp` it sets a window, and the list has that window.
     `force` cuts paused jobs too. With `dry_run` nothing changes, and the list has each job's watts
-    now and after. A window or a dry run whose limit is out of reach gives a warning.
+    now and after. A window or a dry run whose limit is out of reach or in doubt gives a
+    warning, as does a window that is due and not yet in force.
     """
     timing = window_terms.Timing(start, until, duration, ramp)
     asked = window_terms.as_command(level, watts, wall, timing, force, dry_run, time.time())
-    answer, now = change_budget(DriverLine(), asked, wait_s)
+    answer, now = change_budget(connect(), asked, wait_s)
     result = answer.get("dry_run") or answer.get("window")
+    budgets = budgets_of(now, answer["level"])
+    if "no_cut" in answer:
+        warnings.warn(answer["no_cut"], stacklevel=2)
     if result is None:
-        return budgets_of(now, answer["level"])
+        return budgets
+    pending = [why for budget in budgets for why in budget["why"]] if answer["is_due"] else []
+    if pending and not result["why"]:
+        warnings.warn(f"the window is not yet in force: {'; '.join(pending)}", stacklevel=2)
     for text in window_terms.warnings_of(result):
         warnings.warn(text, stacklevel=2)
     return list(result["parties"]) if dry_run else [result]
@@ -195,7 +217,7 @@ def set_budget(
 
 def cancel_window(window_id: str) -> None:
     """Cancel the budget window of this id. Its limit ends at once, with no ramp."""
-    command(DriverLine(), commands.CancelWindow(window_id))
+    command(connect(), commands.CancelWindow(window_id))
 
 
 def set_mode(job: str, mode: str, *, wait_s: float = 15.0) -> Fields:
@@ -203,7 +225,7 @@ def set_mode(job: str, mode: str, *, wait_s: float = 15.0) -> Fields:
 
     It warns if a change to `observe` ends a budget.
     """
-    now, ended = change_mode(DriverLine(), job, mode, wait_s)
+    now, ended = change_mode(connect(), job, mode, wait_s)
     for text in ended:
         warnings.warn(text, stacklevel=2)
     return now
@@ -211,9 +233,9 @@ def set_mode(job: str, mode: str, *, wait_s: float = 15.0) -> Fields:
 
 def pause(job: str) -> None:
     """Freeze a running job's caps."""
-    command(DriverLine(), commands.Pause(job))
+    command(connect(), commands.Pause(job))
 
 
 def resume(job: str) -> None:
     """Let a paused job's caps move again."""
-    command(DriverLine(), commands.Resume(job))
+    command(connect(), commands.Resume(job))

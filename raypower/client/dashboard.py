@@ -23,7 +23,7 @@ _JOB_TIMEOUT_S = 180.0
 _SOURCE_VARIABLE = "RAYPOWER_RELAY"
 
 
-class DashboardError(Exception):
+class DashboardError(ConnectionError):
     """The dashboard did not answer, or refused."""
 
 

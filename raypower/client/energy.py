@@ -43,11 +43,11 @@ def energy(
     `show` may be `"levels"` or one level, to get its limit, caps and draw over time too.
     `price` is that of a kWh, and `co2` its grams. Bad input raises `ConfigError`.
     """
-    from raypower.client.api import DriverLine
+    from raypower.client.api import connect
 
     query = make_query(since, until, by, show)
     rates = read_rates(price, currency, co2)
-    return ask(DriverLine(), query, rates)
+    return ask(connect(), query, rates)
 
 
 def make_query(since: Time, until: Time, by: str, show: str | None) -> Energy:

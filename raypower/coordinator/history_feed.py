@@ -7,7 +7,8 @@ from raypower.coordinator.tenants.training.job import Job
 from raypower.protocol.ids import LevelName
 from raypower.report.history.entries import Batch, JobEntry, LevelSample, SavingEntry
 
-# There are many nodes, so their levels are sampled less often than the cluster and its groups.
+# Beyond this many nodes, their levels are sampled less often than the cluster's and the groups'.
+_MANY_NODES = 128
 _NODE_SAMPLE_S = 300.0
 
 
@@ -80,7 +81,8 @@ class HistoryFeed:
         tree = self._arbiter.administration
         spans_s = dict.fromkeys(("cluster", "group"), now_s - self._sampled_s)
         self._sampled_s = now_s
-        if tree is None or now_s - self._nodes_sampled_s >= _NODE_SAMPLE_S:
+        has_few_nodes = tree is None or len(tree.members) <= _MANY_NODES
+        if has_few_nodes or now_s - self._nodes_sampled_s >= _NODE_SAMPLE_S:
             spans_s["node"] = now_s - self._nodes_sampled_s
             self._nodes_sampled_s = now_s
         return [

@@ -142,32 +142,36 @@ def node_map(record: Record) -> bytes | None:
 
 
 def budgets(record: Record) -> bytes | None:
-    histories: dict[str, list[tuple[Findings, Any]]] = {}
-    for findings in record.findings:
+    # For each budget, its use by the number of the findings that have it.
+    histories: dict[str, dict[int, Any]] = {}
+    for number, findings in enumerate(record.findings):
         for use in findings.budgets:
             name = use.level if use.level in ("job", "cluster") else f"{use.level} {use.name}"
-            if use.limit_w is not None:
-                histories.setdefault(name, []).append((findings, use))
-    shown = list(histories.items())[:_MOST_BUDGETS]
+            histories.setdefault(name, {})[number] = use
+    limited = [(n, uses) for n, uses in histories.items() if any(u.limit_w for u in uses.values())]
+    shown = limited[:_MOST_BUDGETS]
     rows = -(-len(shown) // 3)
     columns = min(3, len(shown))
 
     def draw(figure: Figure) -> None:
         for place, (name, history) in enumerate(shown, 1):
             axes = figure.add_subplot(rows, columns, place)
-            minutes = _minutes([h[0] for h in history], record)
+            minutes = _minutes(record.findings, record)
             for key, label, colour in (
                 ("limit_w", "limit", "#111827"),
                 ("caps_w", "caps", LAST),
                 ("power_w", "draw", OTHERS),
             ):
-                watts = np.array([getattr(use, key) for _, use in history], dtype=float)
+                # Where there was no value, the line breaks.
+                values = [getattr(history.get(n), key, None) for n in range(len(minutes))]
+                watts = np.array(values, dtype=float)
                 axes.plot(
                     minutes,
                     watts / 1e3,
                     "--" if label == "limit" else "-",
                     color=colour,
                     label=label,
+                    drawstyle="steps-post",
                 )
             axes.set(title=f"{name[:40]}, kW", xlabel="minutes")
         figure.legend(*axes.get_legend_handles_labels(), loc="outside upper right", ncols=3)

@@ -213,7 +213,16 @@ def test_a_window_is_shown_fit_to_hand_to_a_utility(folder, run):
         "Mean draw 1,800 W, in the time that was measured",
         "Peak draw 2,100 W, in the time that was measured",
     ]
-    assert "Time to comply" in run()
+    assert "for 3.0 s, and not measured for 100.0 s; the time to comply was 4.0 s" in run()
+
+
+def test_a_limit_that_applied_for_part_of_a_row_says_for_how_long(folder, run):
+    samples = [
+        sample("cluster", 0, 56, None, 2500, 2000),
+        sample("cluster", 56, 60, 1960, 1900, 1800),
+    ]
+    written(folder, levels=samples)
+    assert "1,960 for 4 s" in run("--show", "cluster")
 
 
 @pytest.mark.parametrize(

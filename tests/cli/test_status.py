@@ -105,3 +105,10 @@ def test_a_dead_address_fails_without_rays_retries(monkeypatch, capsys):
             main(["status"])
     assert ended.value.code == 1
     assert f"no Ray cluster answers at {address}" in capsys.readouterr().err
+
+
+def test_the_dashboards_port_with_no_scheme_is_refused_with_the_remedy(monkeypatch, capsys):
+    monkeypatch.delattr(socket, "create_connection")
+    with pytest.raises(SystemExit):
+        main(["status", "--address", "head:8265"])
+    assert "write http://head:8265" in capsys.readouterr().err

@@ -110,6 +110,12 @@ def test_a_locked_history_holds_up_neither_the_start_nor_a_command(tmp_path):
     assert written.wait(30)
 
 
+def test_the_nodes_of_a_small_cluster_are_sampled_as_often_as_the_cluster(rig):
+    rig.beat(20)
+    spans_s = {s.level: s.end_s - s.start_s for s in rig.feed.take(rig.now_s).levels}
+    assert spans_s == dict.fromkeys(["cluster", "group:r0", "node:node-0", "node:node-1"], 10)
+
+
 def test_a_job_none_of_whose_gpus_can_be_read_is_marked_and_warned_of():
     rig = Rig()
     for gpu in rig.hosts[0].gpus.values():

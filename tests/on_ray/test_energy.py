@@ -1,5 +1,7 @@
 """The energy history on real Ray, judged by the simulated GPUs' own counters."""
 
+import json
+
 import pytest
 
 from raypower.demo.local_cluster import local_cluster
@@ -45,7 +47,9 @@ def test_it_counts_a_job_other_work_and_idle_time_through_kills_and_outlives_the
             (tmp_path / "stop").touch()
             assert job.wait(90) == 0
 
-        by_team = ray.cli("energy", "--by", "team", "--address", cluster.dashboard_url)
+        ask = "import json, raypower; print(json.dumps(raypower.energy(by='team')))"
+        printed = ray.run("env", f"RAY_ADDRESS={cluster.dashboard_url}", "python", "-c", ask).stdout
+        by_team = json.loads(printed)
         teams = {row["team"]: row["energy_kwh"] for row in by_team["rows"]}
         assert teams.keys() == {"speech", "(idle)", "(unmanaged)"}
         record = eventually(lambda: ray.named("llama")["record"])

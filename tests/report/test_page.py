@@ -3,10 +3,14 @@ import re
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
+from matplotlib.figure import Figure
 
 from raypower.cli import main
+from raypower.report import plots
+from raypower.report.record import read_record
 
 NAME = "<script>document.title='x'</script> $\\frac$ {{ 7 * 7 }}"
 
@@ -62,3 +66,15 @@ def test_in_a_browser_every_picture_loads_and_nothing_overflows(tmp_path, gpus):
         ["chromium", *flags, tmp_path / "frame.html"], capture_output=True, text=True
     )
     assert "SEEN [4,true,true]" in shown.stdout, shown.stderr[-2000:]
+
+
+def test_a_budget_is_not_drawn_across_a_time_with_no_limit(tmp_path, monkeypatch):
+    page(tmp_path, 8)
+    record = read_record(tmp_path / "run.jsonl")
+    record.findings[1].budgets[0].limit_w = None
+    record.findings[2].budgets.clear()
+    figure = Figure()
+    monkeypatch.setattr(plots, "png", lambda _, draw: draw(figure))
+    plots.budgets(record)
+    limit, caps, _ = (np.isnan(line.get_ydata()[:4]).tolist() for line in figure.axes[0].lines)
+    assert (limit, caps) == ([False, True, True, False], [False, False, True, False])

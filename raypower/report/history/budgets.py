@@ -17,6 +17,10 @@ ALL_LEVELS = "levels"
 
 # Wider buckets are taken if narrower ones would make more rows than a spreadsheet handles well.
 _MOST_SAMPLES = 100_000
+# The last seconds of an active window have been watched, and are not yet written.
+_UNWRITTEN_S = 15.0
+# The time watched is by the monotonic clock, and a window's ends are by the wall clock.
+_ROUNDING_S = 0.1
 
 
 def changes(connection: sqlite3.Connection, since_s: float, until_s: float) -> list[Fields]:
@@ -43,7 +47,9 @@ def _window(epochs: list[WindowEntry], now_s: float) -> Fields:
     terms = epochs[-1]
     end_s = now_s if terms.until_s is None else min(now_s, terms.until_s)
     watched_s = sum(epoch.watched_s for epoch in epochs)
-    unwatched_s = max(0.0, end_s - terms.from_s - watched_s)
+    unwatched_s = end_s - terms.from_s - watched_s
+    if unwatched_s < (_UNWRITTEN_S if _status(terms, now_s) == "active" else _ROUNDING_S):
+        unwatched_s = 0.0
     unmeasured_s = sum(epoch.unmeasured_s for epoch in epochs)
     measured_s = watched_s - unmeasured_s
     energy_j = sum(epoch.energy_j for epoch in epochs)
@@ -92,10 +98,10 @@ def levels(
     width_s = next((w for w in widths_s if len(named) * span_s / w <= _MOST_SAMPLES), DAY_S)
     query = f"""
         SELECT level, start_s, limit_j / limit_s, caps_j / caps_s, power_j / power_s, peak_w,
-            sampled_s, sampled_s - power_s
+            sampled_s, limit_s, sampled_s - power_s
         FROM {table.name} WHERE width_s = ? AND start_s > ? AND start_s < ?
         AND level IN ({",".join(map(str, named))}) ORDER BY start_s, level"""
-    names = ("limit_w", "caps_w", "power_w", "peak_w", "sampled_s", "unmeasured_s")
+    names = ("limit_w", "caps_w", "power_w", "peak_w", "sampled_s", "limited_s", "unmeasured_s")
     found = connection.execute(query, (width_s, since_s - width_s, until_s))
     return [
         named[key]
