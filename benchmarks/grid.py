@@ -7,7 +7,7 @@ The windows go through the real arbiter, ledger, agents and keepers, on a virtua
 import math
 import sys
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,7 +29,8 @@ GPUS_EACH = 4
 FOUND_W = 650.0
 # The rig's own beat takes this long.
 BEAT_S = 0.5
-# The jobs run this long before the first ramp, and after the last.
+# The jobs warm up for this long, and their draw is then measured for as long again.
+# They also run this long before the first ramp, and after the last.
 MARGIN_S = 300.0
 # The data begin with this many minutes of full power.
 MINUTES_BEFORE = 30
@@ -40,6 +41,7 @@ JOBS = {
     "light, draws 75%": replace(_JOB, reach=0.75, seed=FIRST_SEED + 2),
 }
 GPUS = GPUS_EACH * len(JOBS)
+ARMS = ("steered", "even")
 
 
 class Plateau(NamedTuple):
@@ -104,6 +106,8 @@ class Training:
         self._during: dict[str, float] = defaultdict(float)
         self._after: dict[str, float] = defaultdict(float)
         self._caps_w: dict[str, list[float]] = defaultdict(list)
+        # By twin, its GPUs' true draw in the step under way.
+        self.draw_w: dict[str, float] = {}
 
     def advance(self, windows: list[WindowState]) -> None:
         rig = self._rig
@@ -117,17 +121,19 @@ class Training:
         time_s = self._rig.wall_clock()
         sample, truth = self._twins["steered"].step(np.array([gpu.watts for gpu in self._devices]))
         even_w = np.full(GPUS_EACH, allowed_w(windows, time_s) / GPUS)
-        steps_s = {
-            "steered": truth.step_s,
-            "even": self._twins["even"].step(even_w)[1].step_s,
-            "uncut": self._twins["uncut"].step(np.full(GPUS_EACH, FOUND_W))[1].step_s,
+        truths = {
+            "steered": truth,
+            "even": self._twins["even"].step(even_w)[1],
+            "uncut": self._twins["uncut"].step(np.full(GPUS_EACH, FOUND_W))[1],
         }
+        steps_s = {kind: own.step_s for kind, own in truths.items()}
+        self.draw_w = {kind: float(own.power_w.sum()) for kind, own in truths.items()}
         if any(window["from_s"] <= time_s < window["until_s"] for window in windows):
             for kind, step_s in steps_s.items():
                 self._during[kind] += truth.step_s / step_s
             self._caps_w["steered"].append(sample.cap_w.mean())
             self._caps_w["even"].append(even_w.mean())
-        elif time_s > max(window["until_s"] + window["ramp_s"] for window in windows):
+        elif windows and time_s > max(window["until_s"] + window["ramp_s"] for window in windows):
             for kind, step_s in steps_s.items():
                 self._after[kind] += truth.step_s / step_s
         self._steps = [
@@ -155,10 +161,17 @@ class Training:
 
 @dataclass
 class Audit:
-    """The sum of the devices' own caps against the limit, after each write and each heartbeat."""
+    """The sum of the devices' own caps against the limit, after each write and each heartbeat.
+
+    It also keeps the cluster's draw at each heartbeat.
+    """
 
     rig: Rig
-    windows: list[WindowState]
+    jobs: list[Training]
+    windows: list[WindowState] = field(default_factory=list)
+    # The time, and the draw of each twin.
+    draws: list[dict[str, float]] = field(default_factory=list)
+    before_w: float = math.nan
     writes: int = 0
     times_over: int = 0
 
@@ -169,43 +182,61 @@ class Audit:
     def check(self) -> None:
         self.times_over += self.rig.total_w() > allowed_w(self.windows, self.rig.wall_clock())
 
+    def run_until(self, end_s: float) -> None:
+        rig = self.rig
+        while rig.wall_clock() < end_s:
+            rig.now_s += HEARTBEAT_S - BEAT_S
+            for job in self.jobs:
+                job.advance(self.windows)
+            rig.beat()
+            self.check()
+            draws_w = {arm: sum(job.draw_w[arm] for job in self.jobs) for arm in ARMS}
+            self.draws.append({"time_s": rig.wall_clock(), **draws_w})
 
-def replay(
-    plateaus: list[Plateau], shares: list[float], priorities: list[int]
-) -> tuple[list[Training], Audit]:
+    def median_draw_w(self, arm: str, from_s: float, until_s: float) -> float:
+        return float(np.median([d[arm] for d in self.draws if from_s <= d["time_s"] < until_s]))
+
+    def draw_left(self, arm: str, plateau: int) -> str:
+        """As `shares_left` reads the data: until the next plateau begins."""
+        own, *later = self.windows[plateau:]
+        until_s = later[0]["from_s"] if later else own["until_s"]
+        draw_w = self.median_draw_w(arm, own["from_s"], until_s)
+        return f"{draw_w:,.0f} W ({draw_w / self.before_w:.0%})"
+
+
+def replay(plateaus: list[Plateau], shares: list[float], priorities: list[int]) -> Audit:
+    """The data's shares are of measured draw, so each limit is that share of the draw before."""
     rig = Rig(nodes=GPUS // 2)
     rig.do.up({"cap_others_on": "all"})
     rig.beat(12)
     jobs = [
         Training(rig, name, index * GPUS_EACH, priorities[index]) for index, name in enumerate(JOBS)
     ]
+    audit = Audit(rig, jobs)
+    warm_s = rig.wall_clock() + MARGIN_S
+    audit.run_until(warm_s + MARGIN_S)
+    audit.before_w = audit.median_draw_w("steered", warm_s, math.inf)
     first = plateaus[0]
     midnight_s = rig.wall_clock() + MARGIN_S + 60 * first.ramp_min - seconds_of_day(first.start)
-    windows = []
+    windows = audit.windows
     for plateau, share in zip(plateaus, shares, strict=True):
         asked = SetWindow(
             "cluster",
-            f"{share:.0%}",
+            round(share * audit.before_w),
             from_s=midnight_s + seconds_of_day(plateau.start),
             until_s=midnight_s + seconds_of_day(plateau.end),
             ramp_s=60 * plateau.ramp_min,
         )
         windows.append(rig.do.run(asked)["window"])
-    audit = Audit(rig, windows)
     for host in rig.hosts:
         host.after_write = audit.after_write
-    end_s = max(window["until_s"] + window["ramp_s"] for window in windows) + MARGIN_S
-    while rig.wall_clock() < end_s:
-        rig.now_s += HEARTBEAT_S - BEAT_S
-        for job in jobs:
-            job.advance(windows)
-        rig.beat()
-        audit.check()
-    return jobs, audit
+    audit.run_until(max(window["until_s"] + window["ramp_s"] for window in windows) + MARGIN_S)
+    return audit
 
 
 def main(data: Path) -> None:
     limits = []
+    draws = []
     losses = []
     for event, (file, plateaus) in EVENTS.items():
         shares = shares_left(data / "demand_response/emerald" / file, plateaus)
@@ -214,10 +245,15 @@ def main(data: Path) -> None:
             for plateau, share in zip(plateaus, shares, strict=True)
         )
         equals, first = (replay(plateaus, shares, order) for order in ([0, 0, 0], [1, 0, 0]))
-        for priorities, (jobs, audit) in (("equal", equals), ("`pretrain` first", first)):
-            after = f"{min(job.speed_after for job in jobs):.1%}"
+        for priorities, audit in (("equal", equals), ("`pretrain` first", first)):
+            after = f"{min(job.speed_after for job in audit.jobs):.1%}"
             limits.append([event, terms, priorities, f"{audit.writes:,}", audit.times_over, after])
-        for name, equal, ranked in zip(JOBS, equals[0], first[0], strict=True):
+        for index, window in enumerate(equals.windows):
+            limit = f"{window['limit_w']:,.0f} W ({shares[index]:.0%})"
+            arms = ((equals, "even"), (equals, "steered"), (first, "steered"))
+            left = [audit.draw_left(arm, index) for audit, arm in arms]
+            draws.append([event, f"{equals.before_w:,.0f} W", limit, *left])
+        for name, equal, ranked in zip(JOBS, equals.jobs, first.jobs, strict=True):
             losses.append(
                 [event, name, equal.loss("even"), equal.loss("steered"), ranked.loss("steered")]
             )
@@ -226,9 +262,15 @@ def main(data: Path) -> None:
         ("Event", "Windows", "Priorities", "Writes", "Times over", "Lowest speed after"),
         limits,
     )
+    arm_titles = ("Even cut", "raypower, equal priorities", "raypower, `pretrain` first")
+    table(
+        "The cluster's median draw while each limit holds, and its share of that before, simulated",
+        ("Event", "Draw before", "Limit", *arm_titles),
+        draws,
+    )
     table(
         "Each job's loss of speed while a full limit holds, and its mean cap, simulated",
-        ("Event", "Job", "Even cut", "raypower, equal priorities", "raypower, `pretrain` first"),
+        ("Event", "Job", *arm_titles),
         losses,
     )
 
