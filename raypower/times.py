@@ -41,6 +41,23 @@ def parse(value: object, now_s: float) -> float:
     return time_s
 
 
+def parse_end(value: object, start: object, now_s: float) -> float:
+    """As `parse`, but a time of day alone is the next one after `start`, in that start's zone.
+
+    With no start it is today's, even if that is past, and midnight is tonight's.
+    """
+    found = _TIME.fullmatch(_tidied(value)) if isinstance(value, str) else None
+    if not (found and _is_time_of_day(found)):
+        return parse(value, now_s)
+    zone = _zone(found) or _zone_of(start)
+    begins = datetime.fromtimestamp(now_s if start is None else parse(start, now_s), zone)
+    since_midnight = _since_midnight(found)
+    end = datetime.combine(begins.date(), time(), zone) + since_midnight
+    if end <= begins and (start is not None or not since_midnight):
+        end += timedelta(days=1)
+    return parse(end, now_s)
+
+
 def show(time_s: float) -> str:
     """As in `2027-03-04 14:00:00 CET (UTC+01:00)`, which `parse` reads back."""
     local = datetime.fromtimestamp(time_s, timezone.utc).astimezone()
@@ -69,22 +86,44 @@ def _read(value: object, now_s: float) -> float:
         return float(value)
     if not isinstance(value, str):
         raise ValueError(f"should be a time, {_EXAMPLES}")
-    text = _SHOWN_ZONE.sub(r" \1", value.strip().lower())
+    text = _tidied(value)
     if text == "now":
         return now_s
     if _UNIX_TIME.fullmatch(text):
         return float(text)
     found = _TIME.fullmatch(text)
-    # A number alone could be an hour, a year or a count of seconds.
-    if not found or not (found["day"] or ":" in text or found["half"]):
-        raise ValueError(_why_unreadable(text))
-    if not (found["day"] or found["hour"]):
+    if not found or not (found["day"] or _is_time_of_day(found)):
         raise ValueError(_why_unreadable(text))
     zone = _zone(found)
     day = _day(found["day"] or "today", zone, now_s)
     if found["hour"] is None:
         return _start_of_day_s(day, zone)
     return _unix_s(datetime.combine(day, time(), zone) + _since_midnight(found))
+
+
+def _tidied(text: str) -> str:
+    return _SHOWN_ZONE.sub(r" \1", text.strip().lower())
+
+
+def _is_time_of_day(found: re.Match[str]) -> bool:
+    """With no day. A number alone could be an hour, a year or a count of seconds."""
+    if found["day"] or not found["hour"]:
+        return False
+    return ":" in found.string or bool(found["half"])
+
+
+def _zone_of(value: object) -> tzinfo | None:
+    """The zone that a time was given in, or None for the local one."""
+    if isinstance(value, datetime):
+        return value.tzinfo
+    found = _TIME.fullmatch(_tidied(value)) if isinstance(value, str) else None
+    return _zone(found) if found else None
+
+
+def _could_be_range(found: re.Match[str]) -> bool:
+    """`09:00-11:00` could. ISO 8601's `T`, seconds, or `UTC` show that an offset is meant."""
+    is_iso = found["second"] or re.search(r"\dt\d", found.string)
+    return found["zone"].startswith("-") and not is_iso
 
 
 def _why_unreadable(text: str) -> str:
@@ -98,8 +137,13 @@ def _why_unreadable(text: str) -> str:
 def _zone(found: re.Match[str]) -> tzinfo | None:
     if not found["sign"]:
         return timezone.utc if found["zone"] else None
+    if _could_be_range(found):
+        raise ValueError(
+            "should be one time, and reads as a range; give the start and the end separately, "
+            "or write a UTC offset as in 09:00 UTC-08:00"
+        )
     offset = timedelta(hours=int(found["hours"]), minutes=int(found["minutes"] or 0))
-    # No zone is further from UTC. `14:00-17:00` is a range, and must not pass for a time.
+    # No zone is further from UTC.
     most = timedelta(hours=12 if found["sign"] == "-" else 14)
     if offset > most:
         raise ValueError("should be one time, with a UTC offset from -12:00 to +14:00")

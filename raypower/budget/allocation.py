@@ -17,6 +17,7 @@ class Demand:
 
     A job's GPUs rise together, as one that is held back makes the others wait.
     A background tenant's rise one by one: to `wish_w` early, and to `most_w` after every job.
+    A paused job has `kept_w`: only a forced limit may take it lower, towards `floor_w`.
     """
 
     gpus: Indices
@@ -26,6 +27,7 @@ class Demand:
     priority: int = 0
     guaranteed_w: float = 0.0
     is_background: bool = False
+    kept_w: Floats | None = None
 
 
 @dataclass(frozen=True, eq=False)

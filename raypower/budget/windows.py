@@ -5,6 +5,7 @@ Each step down comes `LEAD_S` early, so that the caps fit it on time. No step up
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from raypower.protocol.grants import HEARTBEAT_S
@@ -35,6 +36,28 @@ class Cut(NamedTuple):
             limit_w -= max(0.0, (overhead_w or 0.0) - window.overhead_w)
         top_w = min((w for w in (standing_w, window.found_w) if w is not None), default=limit_w)
         return limit_w + math.floor((1 - self.depth) * max(0.0, top_w - limit_w) + 1e-6)
+
+
+class Lowest(NamedTuple):
+    """Of a level's limits: the lowest, the lowest window's, and the lowest that is forced."""
+
+    limit_w: float | None = None
+    window_w: float | None = None
+    forced_w: float | None = None
+
+
+def lowest_limits(
+    cuts: Sequence[Cut], standing_w: float | None, is_forced: bool, overhead_w: float | None = None
+) -> Lowest:
+    """`cuts` are one level's, and `is_forced` is for its standing limit."""
+    standing = [] if standing_w is None else [standing_w]
+    windows_w = [cut.limit_w(standing_w, overhead_w) for cut in cuts]
+    forced_w = [w for cut, w in zip(cuts, windows_w, strict=True) if cut.window.force]
+    return Lowest(
+        limit_w=min(windows_w + standing, default=None),
+        window_w=min(windows_w, default=None),
+        forced_w=min(forced_w + standing if is_forced else forced_w, default=None),
+    )
 
 
 def depth(window: Window, time_s: float) -> float:

@@ -111,8 +111,8 @@ def budget(
     """Show the budgets and windows, or set LEVEL's to WATTS.
 
     LEVEL is cluster, group:NAME, node:NAME or job:NAME. WATTS can be `none`, or a percentage of the
-    standing limit, or else of the caps found. It fails if the new budget is not in force in time,
-    and says by how much it falls short, and why.
+    standing limit, or else of the caps found, and not of the draw. It fails if the new budget is
+    not in force in time, and says by how much it falls short, and why.
 
     With --from, --until, --for or --ramp, it sets a window beside the standing limit, and the
     lowest limit wins. A TIME without a zone is local. With no --from, the window begins now.
@@ -157,8 +157,7 @@ def budget(
     if not budgets:
         click.echo("Saved. It takes effect when the job is under control.", err=True)
     if "window" in answer:
-        new = answer["window"]
-        windows = [window for window in windows if window["id"] == new["id"]] or [new]
+        windows = [answer["window"]]
         _warn(window_terms.warnings_of(windows[0]) if as_json else [])
     _show(budgets, windows, now, as_json, judge=answer["is_due"])
 

@@ -81,4 +81,6 @@ def show_restored(answer: dict[str, Any], as_json: bool) -> None:
         click.echo(plain(f"{host}: {device['id']}{label}: {device['outcome']}"))
     if answer.get("ended_budgets") and not answer.get("stays"):
         click.echo("The administrator's budgets have ended.", err=True)
+    for text in answer.get("notes", ()):
+        click.echo(plain(f"note: {text}"), err=True)
     finish(nodes, ok)

@@ -1,6 +1,5 @@
 """A budget's terms as a user gives them. Times are read here, in the user's own zone."""
 
-import re
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -8,8 +7,6 @@ from raypower import quantities, times
 from raypower.config import ConfigError
 from raypower.protocol.commands import SetBudget, SetWindow
 from raypower.report.fields import Fields
-
-_TIME_OF_DAY = re.compile(r"\s*\d\d?(:|\s*[ap]m)", re.IGNORECASE)
 
 
 class Timing(NamedTuple):
@@ -33,9 +30,7 @@ def as_command(
         return SetBudget(level, watts, wall, bool(force), bool(dry_run))
     ramp_s = _span_s("ramp", timing.ramp) or 0.0
     from_s = _time_s("start", timing.start, now_s)
-    # An end that names no day is on the day of the start.
-    has_no_day = isinstance(timing.until, str) and _TIME_OF_DAY.match(timing.until)
-    until_s = _time_s("end", timing.until, from_s if from_s and has_no_day else now_s)
+    until_s = _end_s(timing, now_s)
     return SetWindow(
         level,
         watts,
@@ -51,11 +46,19 @@ def as_command(
 
 
 def warnings_of(result: Fields) -> list[str]:
-    """For a window or a dry run whose limit is out of reach."""
+    """For a window or a dry run whose limit is out of reach, or in doubt."""
     if not result["why"]:
         return []
-    by = f" by {result['shortfall_w']:.0f} W" if result["shortfall_w"] else ""
-    return [f"as things stand, the limit would be missed{by}: {'; '.join(result['why'])}"]
+    shortfall_w = result["shortfall_w"]
+    missed = f"would be missed by {shortfall_w:.0f} W" if shortfall_w else "may be missed"
+    return [f"as things stand, the limit {missed}: {'; '.join(result['why'])}"]
+
+
+def _end_s(timing: Timing, now_s: float) -> float | None:
+    try:
+        return None if timing.until is None else times.parse_end(timing.until, timing.start, now_s)
+    except ValueError as error:
+        raise ConfigError(f"the window's end {timing.until!r} {error}") from None
 
 
 def _time_s(what: str, value: object, now_s: float) -> float | None:

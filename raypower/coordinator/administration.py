@@ -1,7 +1,7 @@
 """An administrator's budgets at work: what is counted, and each tenant's share of it."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from raypower.budget.ledger import Budget, Ledger
 from raypower.budget.limits import Limit
 from raypower.budget.windows import Cut
 from raypower.config import ClusterConfig
-from raypower.coordinator.levels import Level, is_called, levels_of, under_cuts
+from raypower.coordinator.levels import Level, LevelIndex, forced_devices, levels_of, under_cuts
 from raypower.coordinator.nodes import NodeState
 from raypower.coordinator.roster import Roster
 from raypower.coordinator.store import Member
@@ -65,6 +65,7 @@ class Administration:
         self.config = config
         self.members = members
         self.levels = levels_of(config, members)
+        self.index = LevelIndex(self.levels, members)
         self.survey = Survey()
         self._ledger = ledger
         self._roster = Roster(members, nodes)
@@ -74,6 +75,8 @@ class Administration:
         self._places = {device: place for place, device in enumerate(self._devices)}
         self._limits: list[Limit] = []
         self._basis: _Basis | None = None
+        # By paused job, the caps that the forced limits alone left it at the last sharing out.
+        self._spared_w: dict[str, Floats] = {}
         # The GPUs under a limit that cuts paused jobs too.
         self.forced_devices: frozenset[str] = frozenset()
         # The nodes that keep their agents, as a cut is near.
@@ -98,7 +101,7 @@ class Administration:
             self._ledger.close(level.key)
 
     def levels_named(self, text: str) -> list[Level]:
-        return [level for level in self.levels if is_called(level, text, self.members)]
+        return [self.levels[place] for place in self.index.places(text)]
 
     def set_cuts(self, cuts: Sequence[Cut], forced: Sequence[str], falling: Sequence[str]) -> None:
         """The levels in `forced` have forced standing budgets. Those in `falling` await a cut."""
@@ -106,14 +109,14 @@ class Administration:
             return
         self._cuts = (cuts, forced, falling)
         before = self.levels
-        self.levels = under_cuts(before, cuts, self.members)
+        self.levels = under_cuts(before, cuts, forced, self.index)
         pairs = zip(before, self.levels, strict=True)
-        changed = [new for old, new in pairs if new.limit_w != old.limit_w]
+        changed = [new for old, new in pairs if new is not old]
         if changed:
             self._keep(changed)
-        forced = [*forced, *(cut.window.level for cut in cuts if cut.window.force)]
-        self.forced_devices = frozenset(n for level in self._named(forced) for n in level.devices)
-        self._on_notice = {key for level in self._named(falling) for key in level.nodes}
+        self.forced_devices = forced_devices(self.levels)
+        on_notice = (level for text in set(falling) for level in self.levels_named(text))
+        self._on_notice = {key for level in on_notice for key in level.nodes}
 
     def shortfall_w(self, level: Level) -> float:
         return 0.0 if level.limit_w is None else self._ledger.shortfall_w(level.key)
@@ -140,17 +143,21 @@ class Administration:
             elif tenant.is_simulated != self.is_simulated:
                 tenant.take_shares(UNLIMITED, now_s)
         basis = self._basis_of(demands)
+        all_have_shares = all(tenant.has_shares for tenant, _ in demands)
+        is_settled = all_have_shares and self._basis is not None and basis.is_near(self._basis)
+        if not is_settled:
+            self._spared_w = self._spared_by_force(self.levels, demands, basis)
+        demands, watts = _sparing(self._spared_w, demands, basis)
         self.survey = Survey(
-            least_w=dict(zip(self._devices, basis.watts[0].tolist(), strict=True)),
-            stuck=self._stuck([demand for _, demand in demands]),
+            least_w=dict(zip(self._devices, watts[0].tolist(), strict=True)),
+            stuck=self._stuck(demands, self.forced_devices, watts[0] - basis.watts[0]),
             tenant_of={name: tenant.id for tenant in everyone for name in tenant.devices()},
         )
-        all_have_shares = all(tenant.has_shares for tenant, _ in demands)
-        if all_have_shares and self._basis and basis.is_near(self._basis):
+        if is_settled:
             return
         self._basis = basis
         foreground = [demand for _, demand in demands if not demand.is_background]
-        allocation = allocate(self._limits, foreground, *basis.watts)
+        allocation = allocate(self._limits, foreground, *watts)
         limits_of = dict(zip(foreground, allocation.shares, strict=True))
         for tenant, demand in demands:
             shares = Shares(limits_of.get(demand, ()), allocation.caps_w[demand.gpus])
@@ -172,10 +179,29 @@ class Administration:
             demand = instead.get(tenant.id) or tenant.demand(self._places, now_s)
             if demand:
                 demands.append((tenant, demand))
+        basis = self._basis_of(demands)
+        spared_w = self._spared_by_force(levels, demands, basis)
+        demands, watts = _sparing(spared_w, demands, basis)
         foreground = [demand for _, demand in demands if not demand.is_background]
-        allocation = allocate(self._limits_of(levels), foreground, *self._basis_of(demands).watts)
+        allocation = allocate(self._limits_of(levels), foreground, *watts)
         caps_w = dict(zip(self._devices, allocation.caps_w.tolist(), strict=True))
-        return caps_w, self._stuck([demand for _, demand in demands])
+        return caps_w, self._stuck(demands, forced_devices(levels), watts[0] - basis.watts[0])
+
+    def _spared_by_force(
+        self, levels: Sequence[Level], demands: Sequence[tuple[Tenant, Demand]], basis: _Basis
+    ) -> dict[str, Floats]:
+        """By paused job that force has reached, its share under the forced limits alone."""
+        reached = {
+            tenant.id: demand
+            for tenant, demand in demands
+            if demand.kept_w is not None and (demand.floor_w < demand.kept_w).any()
+        }
+        if not reached:
+            return {}
+        forced = [replace(level, limit_w=level.forced_w) for level in levels]
+        foreground = [demand for _, demand in demands if not demand.is_background]
+        caps_w = allocate(self._limits_of(forced), foreground, *basis.watts).caps_w
+        return {tenant_id: caps_w[demand.gpus] for tenant_id, demand in reached.items()}
 
     def _keep(self, changed: Sequence[Level]) -> None:
         """Have the ledger keep these levels' limits, and the watts shared out afresh."""
@@ -194,9 +220,6 @@ class Administration:
             if level.limit_w is not None
         ]
 
-    def _named(self, texts: Collection[str]) -> list[Level]:
-        return [level for text in set(texts) for level in self.levels_named(text)]
-
     def _basis_of(self, demands: Sequence[tuple[Tenant, Demand]]) -> _Basis:
         # A GPU that no tenant can move stays at what the ledger counts.
         counted_w = [self._ledger.counted_w(name) for name in self._devices]
@@ -207,11 +230,35 @@ class Administration:
             terms.append((tenant.id, demand.priority, demand.guaranteed_w, demand.gpus.tobytes()))
         return _Basis(terms, watts)
 
-    def _stuck(self, demands: Sequence[Demand]) -> dict[str, Stuck]:
-        """What the unmanaged tenant cannot lower, less what another tenant can."""
+    def _stuck(
+        self, demands: Sequence[tuple[Tenant, Demand]], forced: frozenset[str], spared_w: Floats
+    ) -> dict[str, Stuck]:
+        """What the unmanaged tenant cannot lower, less what another tenant can.
+
+        A paused GPU stays stuck unless it is `forced`, and is spared nothing above its floor.
+        """
         stuck = dict(self.unmanaged.stuck)
-        for demand in demands:
-            if not demand.is_background:
-                for place in demand.gpus[demand.floor_w < demand.most_w].tolist():
-                    stuck.pop(self._devices[place], None)
+        for _, demand in demands:
+            if demand.is_background:
+                continue
+            for place in demand.gpus[demand.floor_w < demand.most_w].tolist():
+                name = self._devices[place]
+                if demand.kept_w is None or (name in forced and not spared_w[place]):
+                    stuck.pop(name, None)
         return stuck
+
+
+def _sparing(
+    spared_w: Mapping[str, Floats], demands: Sequence[tuple[Tenant, Demand]], basis: _Basis
+) -> tuple[list[tuple[Tenant, Demand]], Floats]:
+    """The demands and their watts, with floors that keep unforced limits off the paused jobs."""
+    watts = basis.watts.copy()
+    raised = []
+    for tenant, demand in demands:
+        if tenant.id in spared_w and demand.kept_w is not None:
+            floor_w = np.clip(spared_w[tenant.id], demand.floor_w, demand.kept_w)
+            watts[0, demand.gpus] = floor_w
+            raised.append((tenant, replace(demand, floor_w=floor_w)))
+        else:
+            raised.append((tenant, demand))
+    return raised, watts

@@ -12,6 +12,7 @@ from raypower.coordinator import budget_terms, dry_run
 from raypower.coordinator.administration import Administration
 from raypower.coordinator.arbiter import Arbiter
 from raypower.coordinator.budget_terms import Base
+from raypower.coordinator.budget_view import cluster_budgets, job_budgets
 from raypower.coordinator.levels import Level, levels_of, under_cuts, with_limit
 from raypower.coordinator.tenants.training.job import Job
 from raypower.coordinator.window_view import describe_window
@@ -55,7 +56,9 @@ class BudgetCommands:
             answer = self._set_jobs_budget(target.job, limit_w, forced, asked)
         else:
             answer = self._set_levels_budget(limit_w, forced, asked)
-        return answer | ({"notes": notes} if notes else {})
+        answer |= {"notes": notes} if notes else {}
+        overhead_w = (target.base.overhead_w or 0.0) if asked.wall else 0.0
+        return self._with_draw(answer, asked, target, limit_w and limit_w - overhead_w)
 
     def set_window(self, asked: SetWindow) -> Answer:
         arbiter = self._arbiter
@@ -67,7 +70,8 @@ class BudgetCommands:
         else:
             arbiter.schedule.add(window, _CAUSE)
             arbiter.follow_windows(self._now_s)
-        return answer | {"window": describe_window(arbiter, window)}
+        answer["window"] = describe_window(arbiter, window)
+        return self._with_draw(answer, asked, target, window.limit_w)
 
     def cancel(self, window_id: str) -> Answer:
         window = self._arbiter.schedule.cancel(window_id, _CAUSE)
@@ -107,6 +111,37 @@ class BudgetCommands:
         base = min(bases, key=lambda own: own.standing_w or own.found_w or 0.0)
         return _Target(level, None, levels, base)
 
+    def _with_draw(
+        self, answer: Answer, asked: SetBudget | SetWindow, target: _Target, limit_w: float | None
+    ) -> Answer:
+        """A percentage is of caps, which may be far above the draw, so the notes give that too.
+
+        `no_cut` repeats the note if a percentage leaves a limit that the draw is already under.
+        """
+        is_percentage = budget_terms.is_percentage(asked.watts)
+        if limit_w is None or not (is_percentage or asked.dry_run):
+            return answer
+        if target.job:
+            budgets = job_budgets(target.job)[:1]
+        else:
+            levels = cluster_budgets(self._arbiter)
+            budgets = [levels[place] for place in self._tree.index.places(target.level)]
+        draw = budget_terms.compare_draw(budgets, limit_w)
+        answer["notes"] = [*answer.get("notes", ()), draw.note]
+        return answer | ({"no_cut": draw.note} if is_percentage and draw.is_under else {})
+
+    def _terms(
+        self,
+        cuts: list[Cut],
+        forced: list[str],
+        levels: list[Level] | None = None,
+        budgets_w: dict[str, float | None] | None = None,
+    ) -> dry_run.Terms:
+        """For a dry run. With no `levels`, the standing limits stay as they are."""
+        tree = self._arbiter.administration
+        limited = under_cuts(levels or tree.levels, cuts, forced, tree.index) if tree else []
+        return dry_run.Terms(limited, cuts, forced, budgets_w or {})
+
     def _set_jobs_budget(
         self, job: Job, limit_w: float | None, forced: list[str], asked: SetBudget
     ) -> Answer:
@@ -114,7 +149,8 @@ class BudgetCommands:
         budget_terms.check_job_can_meet(job, budget_w=limit_w)
         if asked.dry_run:
             cuts = arbiter.schedule.cuts_at(arbiter.wall_clock())
-            preview = dry_run.for_job(arbiter, job, limit_w, cuts, asked.force, self._now_s)
+            terms = self._terms(cuts, forced, budgets_w={job.id: limit_w})
+            preview = dry_run.for_job(arbiter, terms, job, self._now_s)
             return {"job": job.id, "dry_run": preview}
         changes = job.changes.followed_by({"budget_w": limit_w}, paused=job.changes.paused)
         arbiter.change_job(job, changes, _CAUSE, self._now_s, forced=forced)
@@ -130,14 +166,21 @@ class BudgetCommands:
         self.check_possible(config)
         if asked.dry_run:
             cuts = arbiter.schedule.cuts_at(arbiter.wall_clock())
-            levels = under_cuts(levels_of(config, tree.members), cuts, tree.members)
-            preview = dry_run.for_levels(arbiter, levels, asked.level, asked.force, self._now_s)
-            return {"dry_run": preview}
+            levels = levels_of(config, tree.members)
+            # Force ends as soon as the caps fit the budget.
+            if all(self._fits(levels[place]) for place in tree.index.places(asked.level)):
+                forced = [level for level in forced if level != asked.level]
+            terms = self._terms(cuts, forced, levels=levels)
+            return {"dry_run": dry_run.for_levels(arbiter, terms, asked.level, self._now_s)}
         assert arbiter.saved.budget_id
         arbiter.set_budgets(
             arbiter.saved.budget_id, config, _CAUSE, cluster=given(config), forced=forced
         )
         return {}
+
+    def _fits(self, level: Level) -> bool:
+        counted_w = sum(map(self._arbiter.ledger.counted_w, level.devices))
+        return level.standing_w is None or counted_w <= level.standing_w
 
     def _draft(self, asked: SetWindow, target: _Target) -> tuple[Window, list[str]]:
         """The window, with notes for the user."""
@@ -194,15 +237,13 @@ class BudgetCommands:
             budget_terms.check_above_floors(level, limit_w, floors_w)
 
     def _preview(self, window: Window, target: _Target) -> dry_run.Preview:
-        """For the window's start, with today's jobs."""
+        """For the window's start, with every window that applies then, and today's jobs."""
         arbiter = self._arbiter
         cuts = [*arbiter.schedule.cuts_at(window.from_s), Cut(window, 1.0)]
-        job = target.job
-        if job:
-            budget_w = job.config.budget_w
-            return dry_run.for_job(arbiter, job, budget_w, cuts, window.force, self._now_s)
-        levels = under_cuts(self._tree.levels, cuts, self._tree.members)
-        return dry_run.for_levels(arbiter, levels, window.level, window.force, self._now_s)
+        terms = self._terms(cuts, arbiter.saved.forced)
+        if target.job:
+            return dry_run.for_job(arbiter, terms, target.job, self._now_s)
+        return dry_run.for_levels(arbiter, terms, window.level, self._now_s)
 
 
 def _span_s(asked: SetWindow, time_s: float) -> tuple[float, float | None]:
@@ -217,7 +258,10 @@ def _span_s(asked: SetWindow, time_s: float) -> tuple[float, float | None]:
     if not all(span_s < _FURTHEST_S for span_s in spans_s):
         raise ConfigError("the window reaches more than ten years ahead; check its times")
     if until_s is not None and until_s <= time_s and asked.for_s != 0:
-        raise ConfigError(f"the window's end is {_how_long_past(until_s, time_s)}")
+        raise ConfigError(
+            f"the window's end is {_how_long_past(until_s, time_s)}; "
+            "give the day too, as in `tomorrow 06:00`, or give its length with --for"
+        )
     if from_s < time_s - _GRACE_S:
         raise ConfigError(
             f"the window's start is {_how_long_past(from_s, time_s)}; "
@@ -225,7 +269,10 @@ def _span_s(asked: SetWindow, time_s: float) -> tuple[float, float | None]:
         )
     if until_s is not None and until_s <= from_s:
         begins = "its start" if asked.from_s is not None or not asked.ramp_s else "its ramp down"
-        raise ConfigError(f"the window is empty, as its end is not after {begins}")
+        raise ConfigError(
+            f"the window is empty, as its end is not after {begins}; "
+            "give a later end, or its length, as in `--for 3h`"
+        )
     return max(from_s, time_s), until_s
 
 

@@ -1,16 +1,20 @@
 """Turns the watts and the level that a user gave into a limit, and checks that it is possible."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from raypower import quantities
+from raypower import quantities, times
 from raypower.config import ConfigError, LevelConfig, with_changes
 from raypower.control import Gpu
 from raypower.control.bounds import Bounds
 from raypower.coordinator.arbiter import Arbiter
 from raypower.coordinator.levels import Level
 from raypower.coordinator.tenants.training.job import Job
+from raypower.protocol.state import BudgetState
+
+# A draw that is older than this is given with its age.
+_CURRENT_S = 10.0
 
 
 class Base(NamedTuple):
@@ -19,6 +23,13 @@ class Base(NamedTuple):
     standing_w: float | None
     found_w: float | None
     overhead_w: float | None = None
+
+
+class Draw(NamedTuple):
+    """A level's draw against a new limit."""
+
+    note: str
+    is_under: bool
 
 
 def base_of_level(arbiter: Arbiter, level: Level) -> Base:
@@ -36,10 +47,34 @@ def base_of_job(job: Job) -> Base:
     return Base(job.config.budget_w, float(sum(attempt.found_w.values())))
 
 
+def is_percentage(watts: object) -> bool:
+    return isinstance(watts, str) and watts.strip().endswith("%")
+
+
+def compare_draw(budgets: Sequence[BudgetState], limit_w: float) -> Draw:
+    """`budgets` are those of the levels that share a name, of which the busiest counts."""
+    draws = [(b["power_w"], b["power_age_s"] or 0.0) for b in budgets if b["power_w"] is not None]
+    if not draws or len(draws) < len(budgets):
+        return Draw("what its GPUs draw now is not known", is_under=False)
+    draw_w, age_s = max(draws)
+    note = f"its GPUs draw {draw_w:.0f} W now"
+    if age_s > _CURRENT_S:
+        note += f" (by readings up to {times.show_span(round(age_s))} old)"
+    if draw_w > limit_w:
+        return Draw(
+            f"{note}, and {limit_w:.0f} W is {limit_w / draw_w:.0%} of that", is_under=False
+        )
+    return Draw(
+        f"{note}, which is already within {limit_w:.0f} W, so this limit may cut no draw; "
+        f"to cut the draw, give watts under {draw_w:.0f}",
+        is_under=True,
+    )
+
+
 def read_watts(watts: object, wall: bool, base: Base) -> tuple[float | None, list[str]]:
     """The limit, at the wall if `wall`, and a note of what a percentage came to."""
     notes = []
-    if isinstance(watts, str) and watts.strip().endswith("%"):
+    if isinstance(watts, str) and is_percentage(watts):
         share = _share(watts)
         whole_w = base.found_w if base.standing_w is None else base.standing_w
         if whole_w is None:
@@ -115,7 +150,9 @@ def _share(text: str) -> float:
     except ValueError:
         raise ConfigError(f"{text!r} should be a percentage, such as 70% or 62.5%") from None
     if share <= 0:
-        raise ConfigError(f"{text!r} should be the share that is left; to cut by 30%, give 70%")
+        raise ConfigError(
+            f"{text!r} should be the share that is left; to lower the limit by 30%, give 70%"
+        )
     return share
 
 

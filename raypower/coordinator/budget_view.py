@@ -24,7 +24,7 @@ def cluster_budgets(arbiter: Arbiter) -> list[BudgetState]:
         return []
     heard = sorted(arbiter.nodes.values(), key=lambda node: node.heard_s)
     devices = {name: device for node in heard for name, device in node.devices.items()}
-    unknown = _why_unknown(arbiter)
+    unknown = why_unknown(arbiter)
     ages_s = {node.key: node.reading_age_s(arbiter.ticked_s) for node in heard}
     budgets = [_describe_level(tree, level, devices, unknown) for level in tree.levels]
     for level, budget in zip(tree.levels, budgets, strict=True):
@@ -60,7 +60,7 @@ def job_budgets(job: Job) -> list[BudgetState]:
     return budgets
 
 
-def _why_unknown(arbiter: Arbiter) -> list[str]:
+def why_unknown(arbiter: Arbiter) -> list[str]:
     """Why the cluster and its groups may have more GPUs than are counted."""
     if arbiter.census is None:
         return ["the coordinator has not yet asked Ray for its nodes"]
@@ -90,8 +90,13 @@ def _describe_level(
         budget["wall_limit_w"] = level.limit_w + level.overhead_w
     shortfall_w = tree.shortfall_w(level)
     why = _why_short(tree, level, level.limit_w) if shortfall_w else []
-    if level.kind != "node":
-        why += unknown
+    _set_status(budget, shortfall_w, why + doubts(tree, level, unknown))
+    return budget
+
+
+def doubts(tree: Administration, level: Level, unknown: list[str]) -> list[str]:
+    """Why the level may have watts that are not counted. `unknown` is from `why_unknown`."""
+    why = [] if level.kind == "node" else list(unknown)
     unread = [key for key in level.nodes if tree.members[key].unread]
     if unread:
         example = node_label(unread[0], tree.members[unread[0]].host)
@@ -99,8 +104,7 @@ def _describe_level(
             f"{len(unread)} nodes have GPUs that cannot be read, such as {example}; "
             "run `raypower doctor` there"
         )
-    _set_status(budget, shortfall_w, why)
-    return budget
+    return why
 
 
 def _describe_use(

@@ -121,6 +121,10 @@ class Commands:
         force = force or arbiter.administration is not None
         cause = "the command `restore` or `down`"
         had_budgets = arbiter.saved.budget_id is not None
+        cancelled = [
+            f"window {window.id} is cancelled: {window.level} at {window.limit_w:.0f} W"
+            for window in arbiter.saved.windows
+        ]
         if had_budgets:
             arbiter.end_budgets(cause)
         elif arbiter.saved.windows:
@@ -130,7 +134,8 @@ class Commands:
                 changes = job.changes.followed_by({"mode": "observe"}, paused=False)
                 arbiter.change_job(job, changes, cause, self._now_s, insist=True)
         self._note_departures()
-        return {"force": force, "departed": self._departed(), "ended_budgets": had_budgets}
+        answer = {"force": force, "departed": self._departed(), "ended_budgets": had_budgets}
+        return answer | ({"notes": cancelled} if cancelled else {})
 
     def restored(self, hosts: Sequence[tuple[str, Sequence[str]]], forget: bool = False) -> Answer:
         """Take the name and GPUs of each restored host. `forget` gives up on the rest."""

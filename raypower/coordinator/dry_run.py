@@ -1,22 +1,25 @@
 """Who would lose what under another budget. Nothing here changes a limit or a cap."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
+from raypower.arrays import Floats
 from raypower.budget.allocation import Demand
-from raypower.budget.windows import Cut
-from raypower.config import with_changes
+from raypower.budget.windows import Cut, Lowest
 from raypower.control.bounds import Bounds
 from raypower.coordinator.arbiter import Arbiter
-from raypower.coordinator.levels import Level, is_called
+from raypower.coordinator.budget_view import doubts, why_unknown
+from raypower.coordinator.levels import Level, forced_devices
+from raypower.coordinator.schedule import limits_of_job
 from raypower.coordinator.stuck import Cause, Stuck
 from raypower.coordinator.tenants import unmanaged
+from raypower.coordinator.tenants.training.forced_cut import under_own_force
 from raypower.coordinator.tenants.training.job import Job
-from raypower.coordinator.window_view import explain
-from raypower.protocol.ids import LevelName
+from raypower.coordinator.window_view import explain, explain_job
 
 
 class Party(TypedDict):
@@ -38,21 +41,31 @@ class Preview(TypedDict):
     why: list[str]
 
 
-def for_levels(
-    arbiter: Arbiter, levels: Sequence[Level], name: str, force: bool, now_s: float
-) -> Preview:
-    """`levels` are the administrator's as they would be, and `name` is the one that changes."""
+class Terms(NamedTuple):
+    """All that would apply: the administrator's levels under `cuts`, and each job's own limits.
+
+    `forced` names the standing budgets that are forced. `budgets_w` has jobs' new ones, by id.
+    """
+
+    levels: Sequence[Level]
+    cuts: Sequence[Cut]
+    forced: Sequence[str]
+    budgets_w: Mapping[str, float | None]
+
+    def budget_w(self, job: Job) -> float | None:
+        return self.budgets_w.get(job.id, job.config.budget_w)
+
+    def limits_of(self, job: Job) -> Lowest:
+        return limits_of_job(job, self.budget_w(job), self.cuts, self.forced)
+
+
+def for_levels(arbiter: Arbiter, terms: Terms, name: str, now_s: float) -> Preview:
+    """`name` is the administrator's level that changes."""
     tree = arbiter.administration
     assert tree
-    named = [level for level in levels if is_called(level, name, tree.members)]
-    forced = {device for level in named for device in level.devices} if force else set()
-    instead = {}
-    for job in arbiter.jobs():
-        demand = _forced_demand(job, forced, tree.places)
-        if demand:
-            instead[job.id] = demand
+    named = [terms.levels[place] for place in tree.index.places(name)]
     before_w, _ = tree.preview(tree.levels, arbiter.tenants(), {}, now_s)
-    after_w, stuck = tree.preview(levels, arbiter.tenants(), instead, now_s)
+    after_w, stuck = _shares_under(arbiter, terms, now_s)
     overs = [
         (sum(after_w[device] for device in level.devices) - level.limit_w, level.devices)
         for level in named
@@ -61,87 +74,88 @@ def for_levels(
     over_w, devices = max(overs, default=(0.0, []))
     shortfall_w = max(0.0, round(over_w, 1))
     counts = Counter(stuck.get(device, Stuck(Cause.AT_FLOOR)) for device in devices)
+    unknown = why_unknown(arbiter)
+    limited = [level for level in named if level.limit_w is not None]
+    doubted = dict.fromkeys(text for level in limited for text in doubts(tree, level, unknown))
     return {
         "limit_w": min((own.limit_w for own in named if own.limit_w is not None), default=None),
         "parties": _parties(arbiter, before_w, after_w),
         "shortfall_w": shortfall_w,
-        "why": explain(counts) if shortfall_w else [],
+        "why": [*(explain(counts) if shortfall_w else ()), *doubted],
     }
 
 
-def for_job(
-    arbiter: Arbiter,
-    job: Job,
-    budget_w: float | None,
-    cuts: Sequence[Cut],
-    force: bool,
-    now_s: float,
-) -> Preview:
-    """`budget_w` would be its standing budget, and `cuts` the windows that apply."""
-    level = str(LevelName("job", job.id))
-    limits_w = [cut.limit_w(budget_w) for cut in cuts if cut.window.level == level]
-    limit_w = min([*limits_w, budget_w] if budget_w else limits_w, default=None)
+def for_job(arbiter: Arbiter, terms: Terms, job: Job, now_s: float) -> Preview:
+    limit_w = terms.limits_of(job).limit_w
     steering = job.steering
     if steering is None:
         why = ["the job is not under control"]
         return {"limit_w": limit_w, "parties": [], "shortfall_w": 0.0, "why": why}
     names = [gpu.id for gpu in steering.gpus]
-    if job.is_frozen and not force:
-        tree = arbiter.administration
-        shown = [*names, *(tree.places if tree else ())]
-        kept_w = {name: arbiter.ledger.counted_w(name, lasting=False) for name in shown}
-        parties = _parties(arbiter, kept_w, kept_w)
-        over_w = max(0.0, sum(kept_w[name] for name in names) - limit_w) if limit_w else 0.0
-        why = ["the job is paused"] if over_w else []
-        return {"limit_w": limit_w, "parties": parties, "shortfall_w": over_w, "why": why}
-    # A window lowers a job's budget, and never raises it.
-    own_w = Bounds(with_changes(job.config, budget_w=budget_w), steering.gpus).budget_w
-    least_w = max(float(steering.floor_w.sum()), job.config.min_budget_w or 0.0)
-    new_w = max(min([own_w, *limits_w]), least_w)
-    before_w, after_w = _shares_w(arbiter, job, new_w, now_s)
-    parties = _parties(arbiter, before_w, after_w)
-    return {"limit_w": limit_w, "parties": parties, "shortfall_w": 0.0, "why": []}
+    tree = arbiter.administration
+    if tree and tree.places.keys() >= set(names):
+        before_w, _ = tree.preview(tree.levels, arbiter.tenants(), {}, now_s)
+        after_w, _ = _shares_under(arbiter, terms, now_s)
+    else:
+        now = _terms_now(arbiter)
+        before_w = dict(zip(names, _own_caps_w(arbiter, now, job).tolist(), strict=True))
+        after_w = dict(zip(names, _own_caps_w(arbiter, terms, job).tolist(), strict=True))
+    least_w = sum(after_w[name] for name in names) if job.is_frozen else steering.least_budget_w
+    over_w = max(0.0, round(least_w - limit_w, 1)) if limit_w else 0.0
+    return {
+        "limit_w": limit_w,
+        "parties": _parties(arbiter, before_w, after_w),
+        "shortfall_w": over_w,
+        "why": [explain_job(job.is_frozen, least_w)] if over_w else [],
+    }
 
 
-def _shares_w(
-    arbiter: Arbiter, job: Job, budget_w: float, now_s: float
-) -> tuple[dict[str, float], dict[str, float]]:
-    """Each GPU's share before and after the job's budget becomes this."""
+def _terms_now(arbiter: Arbiter) -> Terms:
+    levels = arbiter.administration.levels if arbiter.administration else []
+    return Terms(levels, arbiter.schedule.cuts_at(arbiter.wall_clock()), arbiter.saved.forced, {})
+
+
+def _shares_under(
+    arbiter: Arbiter, terms: Terms, now_s: float
+) -> tuple[dict[str, float], dict[str, Stuck]]:
+    """As `Administration.preview`, with each job asking for what it would under these terms."""
+    tree = arbiter.administration
+    assert tree
+    now = _terms_now(arbiter)
+    forced = forced_devices(terms.levels)
+    instead: dict[str, Demand] = {}
+    for job in arbiter.jobs():
+        steering = job.steering
+        if steering is None:
+            continue
+        is_forced = [job.is_frozen and gpu.id in forced for gpu in steering.gpus]
+        if terms.limits_of(job) == now.limits_of(job) and not any(is_forced):
+            continue
+        most_w = _own_caps_w(arbiter, terms, job)
+        least_w = np.minimum(steering.floor_w, most_w)
+        if not job.is_frozen:
+            demand = steering.demand_between(tree.places, least_w, most_w)
+        else:
+            least_w = np.where(is_forced, least_w, most_w)
+            demand = steering.demand_between(tree.places, least_w, most_w, kept_w=most_w)
+        if demand:
+            instead[job.id] = demand
+    return tree.preview(terms.levels, arbiter.tenants(), instead, now_s)
+
+
+def _own_caps_w(arbiter: Arbiter, terms: Terms, job: Job) -> Floats:
+    """By rank, the caps that the job's own limits would leave it."""
     steering = job.steering
     assert steering
-    found_w = np.array([gpu.cap_w for gpu in steering.gpus])
-
-    def fitted_w(limit_w: float) -> dict[str, float]:
-        bounds = Bounds(job.config.model_copy(update={"budget_w": limit_w}), steering.gpus)
-        caps_w = bounds.fit(found_w if job.config.mode == "gpu-red" else bounds.ceiling_w)
-        return {gpu.id: float(cap_w) for gpu, cap_w in zip(steering.gpus, caps_w, strict=True)}
-
-    before_w = fitted_w(max(steering.budgets[None].limit_w, float(steering.floor_w.sum())))
-    after_w = fitted_w(budget_w)
+    lowest = terms.limits_of(job)
     if job.is_frozen:
-        before_w = {name: arbiter.ledger.counted_w(name, lasting=False) for name in after_w}
-        after_w = min(before_w, after_w, key=lambda caps_w: sum(caps_w.values()))
-    tree = arbiter.administration
-    most_w = np.array(list(after_w.values()))
-    demand = steering.demand_between(tree.places, steering.floor_w, most_w) if tree else None
-    if tree is None or demand is None:
-        return before_w, after_w
-    return (
-        tree.preview(tree.levels, arbiter.tenants(), {}, now_s)[0],
-        tree.preview(tree.levels, arbiter.tenants(), {job.id: demand}, now_s)[0],
-    )
-
-
-def _forced_demand(job: Job, forced: set[str], places: Mapping[str, int]) -> Demand | None:
-    """What a paused job would ask for, were these GPUs under a forced limit."""
-    if not (job.is_frozen and job.steering and job.attempt):
-        return None
-    is_forced = [gpu.id in forced for gpu in job.steering.gpus]
-    held_w = job.attempt.held_w()
-    if not any(is_forced) or len(held_w) != len(is_forced):
-        return None
-    least_w = np.where(is_forced, np.minimum(job.steering.floor_w, held_w), held_w)
-    return job.steering.demand_between(places, least_w, held_w)
+        held_w = np.array([arbiter.ledger.counted_w(g.id, lasting=False) for g in steering.gpus])
+        return under_own_force(held_w, np.minimum(steering.floor_w, held_w), lowest.forced_w)
+    config = job.config.model_copy(update={"budget_w": terms.budget_w(job)})
+    budget_w = steering.budget_under(config, lowest.window_w or math.inf)
+    bounds = Bounds(config.model_copy(update={"budget_w": budget_w}), steering.gpus)
+    found_w = np.array([gpu.cap_w for gpu in steering.gpus])
+    return bounds.fit(found_w if config.mode == "gpu-red" else bounds.ceiling_w)
 
 
 def _parties(

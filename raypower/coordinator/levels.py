@@ -1,10 +1,11 @@
 """The levels of an administrator's budget tree: the cluster, its groups and its nodes."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from raypower.budget.windows import Cut
+from raypower.budget.windows import Cut, lowest_limits
 from raypower.config import ClusterConfig, ConfigError, LevelConfig, given
 from raypower.coordinator.store import Member
 from raypower.protocol.ids import LevelName
@@ -18,6 +19,7 @@ class Level:
     """`limit_w` applies now, and `standing_w` outside any window. Both are in GPU watts.
 
     `overhead_w` is what its nodes draw besides, if that is stated.
+    `forced_w` is the lowest of its limits that cut paused jobs too.
     """
 
     kind: LevelKind
@@ -27,6 +29,7 @@ class Level:
     limit_w: float | None
     standing_w: float | None
     overhead_w: float | None
+    forced_w: float | None = None
 
     @property
     def key(self) -> str:
@@ -59,28 +62,54 @@ def levels_of(config: ClusterConfig, members: Mapping[str, Member]) -> list[Leve
     ]
 
 
+class LevelIndex:
+    """Finds levels by their names as users write them. A host's may stand for several Ray nodes."""
+
+    def __init__(self, levels: Sequence[Level], members: Mapping[str, Member]) -> None:
+        self._by_name: dict[str, list[int]] = defaultdict(list)
+        # By the shortest start of an id: each node's key, and its level's place.
+        self._by_id: dict[str, list[tuple[str, int]]] = defaultdict(list)
+        for place, level in enumerate(levels):
+            if level.kind == "node":
+                [node] = level.nodes
+                self._by_name[str(LevelName("node", members[node].host))].append(place)
+                self._by_id[node[:_SHORTEST_ID]].append((node, place))
+            else:
+                self._by_name[level.key].append(place)
+
+    def places(self, text: str) -> list[int]:
+        """Where they are in `levels_of`, for these members and this config."""
+        places = set(self._by_name.get(text, ()))
+        kind, name = LevelName.parse(text)
+        if kind == "node" and len(name) >= _SHORTEST_ID:
+            alike = self._by_id.get(name[:_SHORTEST_ID], ())
+            places.update(place for node, place in alike if node.startswith(name))
+        return sorted(places)
+
+
 def under_cuts(
-    levels: Sequence[Level], cuts: Sequence[Cut], members: Mapping[str, Member]
+    levels: Sequence[Level], cuts: Sequence[Cut], forced: Sequence[str], index: LevelIndex
 ) -> list[Level]:
-    """Each level with the lowest limit that applies to it."""
+    """Each level with the lowest limit that applies. Those in `forced` force their standing one."""
+    cuts_of: dict[int, list[Cut]] = defaultdict(list)
+    for cut in cuts:
+        for place in index.places(cut.window.level):
+            cuts_of[place].append(cut)
+    forced_places = {place for text in forced for place in index.places(text)}
 
-    def lowest_w(level: Level) -> float | None:
-        limits_w = [] if level.standing_w is None else [level.standing_w]
-        for cut in cuts:
-            if is_called(level, cut.window.level, members):
-                limits_w.append(cut.limit_w(level.standing_w, level.overhead_w))
-        return min(limits_w, default=None)
+    def limited(place: int, level: Level) -> Level:
+        is_forced = place in forced_places
+        lowest = lowest_limits(cuts_of[place], level.standing_w, is_forced, level.overhead_w)
+        if (lowest.limit_w, lowest.forced_w) == (level.limit_w, level.forced_w):
+            return level
+        return replace(level, limit_w=lowest.limit_w, forced_w=lowest.forced_w)
 
-    return [replace(level, limit_w=lowest_w(level)) for level in levels]
+    return [limited(place, level) for place, level in enumerate(levels)]
 
 
-def is_called(level: Level, text: str, members: Mapping[str, Member]) -> bool:
-    """`text` is as users write it. A host's name may stand for several Ray nodes."""
-    kind, name = LevelName.parse(text)
-    if kind == level.kind == "node":
-        [node] = level.nodes
-        return is_named(name, node, members[node])
-    return text == level.key
+def forced_devices(levels: Sequence[Level]) -> frozenset[str]:
+    """The GPUs under a limit that cuts paused jobs too."""
+    return frozenset(n for level in levels if level.forced_w is not None for n in level.devices)
 
 
 def is_named(name: str, node: str, member: Member) -> bool:

@@ -1,14 +1,14 @@
 """The budget windows at work: which of them apply now, and what that means for each level."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
 from raypower import times
 from raypower.budget import windows
-from raypower.budget.windows import Cut
+from raypower.budget.windows import Cut, Lowest
 from raypower.config import ConfigError
 from raypower.coordinator.administration import Administration
 from raypower.coordinator.saved_state import SavedState
@@ -87,27 +87,25 @@ class Schedule:
     def tick(self, tree: Administration | None, jobs: Mapping[str, Job], now_s: float) -> None:
         self._follow_jobs(jobs, now_s)
         self._read_clock()
-        if tree:
-            self.limit_levels(tree)
-        for job in jobs.values():
-            self.limit_job(job, tree, now_s)
         forced = self._disk.saved.forced
         short = [level for level in forced if _falls_short(level, tree, jobs)]
         if short != forced:
             self._disk.insist(forced=short)
+        if tree:
+            self.limit_levels(tree)
+        for job in jobs.values():
+            self.limit_job(job, tree, now_s)
 
     def limit_levels(self, tree: Administration) -> None:
         tree.set_cuts(self._cuts, self._disk.saved.forced, self._falling)
 
     def limit_job(self, job: Job, tree: Administration | None, now_s: float) -> None:
         level = str(LevelName("job", job.id))
-        cuts = [cut for cut in self._cuts if cut.window.level == level]
         own_w = (window.limit_w for window in self.windows if window.level == level)
-        job.deepest_window_w = min(own_w, default=None)
-        limits_w = (cut.limit_w(job.config.budget_w) for cut in cuts)
-        job.set_window(min(limits_w, default=math.inf), now_s)
-        is_forced = level in self._disk.saved.forced or any(cut.window.force for cut in cuts)
-        job.follow_force(is_forced, tree.forced_devices if tree else frozenset(), now_s)
+        job.cuts.deepest_window_w = min(own_w, default=None)
+        lowest = limits_of_job(job, job.config.budget_w, self._cuts, self._disk.saved.forced)
+        job.set_window(lowest.window_w or math.inf, now_s)
+        job.follow_force(lowest.forced_w, tree.forced_devices if tree else frozenset(), now_s)
 
     def _read_clock(self) -> None:
         time_s = self._wall_clock()
@@ -172,13 +170,35 @@ def _needs_agents(window: Window, time_s: float) -> bool:
     return time_s < window.from_s and windows.depth(window, soon_s) > reached
 
 
+def limits_of_job(
+    job: Job, budget_w: float | None, cuts: Sequence[Cut], forced: Sequence[str]
+) -> Lowest:
+    """With this standing budget. `cuts` and `forced` are for every level."""
+    level = str(LevelName("job", job.id))
+    own = [cut for cut in cuts if cut.window.level == level]
+    return windows.lowest_limits(own, budget_w, level in forced)
+
+
 def _falls_short(level: str, tree: Administration | None, jobs: Mapping[str, Job]) -> bool:
-    """`--force` on a standing budget lasts until that budget is in force."""
+    """`--force` on a standing budget lasts until the caps fit it, whatever a window asks."""
     kind, job_id = LevelName.parse(level)
     if kind != "job":
-        return tree is not None and any(map(tree.shortfall_w, tree.levels_named(level)))
-    steering = jobs[job_id].steering if job_id in jobs else None
-    return steering is None or steering.shortfall_w(None) > 0
+        return tree is not None and any(
+            _exceeds(own.standing_w, own.limit_w, tree.shortfall_w(own))
+            for own in tree.levels_named(level)
+        )
+    job = jobs.get(job_id)
+    if job is None or job.steering is None:
+        return True
+    limit_w = job.steering.budgets[None].limit_w
+    return _exceeds(job.config.budget_w, limit_w, job.steering.shortfall_w(None))
+
+
+def _exceeds(standing_w: float | None, limit_w: float | None, shortfall_w: float) -> bool:
+    """Whether caps that exceed `limit_w` by this much exceed the standing limit too."""
+    if standing_w is None or limit_w is None:
+        return False
+    return shortfall_w > standing_w - limit_w + 1e-6
 
 
 def _terms(window: Window) -> str:

@@ -12,7 +12,7 @@ from raypower.coordinator.levels import strays
 from raypower.coordinator.tenants.training import status
 from raypower.coordinator.tenants.training.attempt import Attempt
 from raypower.coordinator.tenants.training.job import Job
-from raypower.coordinator.window_view import describe_windows
+from raypower.coordinator.window_view import clock_warnings, describe_windows
 from raypower.protocol.ids import node_label
 from raypower.protocol.state import SCHEMA, Findings, GpuState, JobState, State
 
@@ -125,6 +125,7 @@ def _times_s(attempt: Attempt) -> list[list[float | None]]:
 
 def _warnings(arbiter: Arbiter, now_s: float) -> list[str]:
     warnings = [arbiter.disk.trouble] if arbiter.disk.trouble else []
+    warnings += clock_warnings(arbiter)
     tree = arbiter.administration
     names = strays(tree.config, tree.members) if tree and not arbiter.awaited() else []
     if names:

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
+from raypower import times
 from raypower.budget import windows
 from raypower.coordinator.administration import Administration
 from raypower.coordinator.arbiter import Arbiter
-from raypower.coordinator.budget_view import job_budgets
-from raypower.coordinator.levels import Level, is_called
+from raypower.coordinator.budget_view import doubts, job_budgets, why_unknown
+from raypower.coordinator.levels import Level
 from raypower.coordinator.stuck import Cause, Stuck
 from raypower.coordinator.tenants.training.job import Job
 from raypower.protocol.ids import LevelName
@@ -17,14 +18,17 @@ from raypower.protocol.state import BudgetState, WindowState
 from raypower.protocol.windows import Window
 
 _MOST_CAUSES = 5
+# A clock that is being corrected may step back by less than this.
+_CLOCK_SLACK_S = 60.0
 
 
 class _Reach(NamedTuple):
-    """How low a level's caps could go as things stand, and why no lower."""
+    """How low a level's caps could go as things stand, why no lower, and what is not counted."""
 
     level: Level
     least_w: float
     why: list[str]
+    doubts: list[str]
 
 
 def budgets_under(
@@ -37,20 +41,32 @@ def budgets_under(
     tree = arbiter.administration
     if tree is None:
         return []
-    pairs = zip(tree.levels, levels, strict=True)
-    return [state for level, state in pairs if is_called(level, window.level, tree.members)]
+    return [levels[place] for place in tree.index.places(window.level)]
 
 
 def describe_windows(arbiter: Arbiter) -> list[WindowState]:
     """The earliest comes first."""
     in_order = sorted(arbiter.saved.windows, key=lambda window: window.from_s)
     # A level may have many windows, and thousands of GPUs to look at for each.
-    reaches = cache(partial(_reaches, arbiter))
+    reaches = cache(partial(_reaches, arbiter, why_unknown(arbiter)))
     return [_describe(arbiter, window, reaches(window.level, window.force)) for window in in_order]
 
 
 def describe_window(arbiter: Arbiter, window: Window) -> WindowState:
-    return _describe(arbiter, window, _reaches(arbiter, window.level, window.force))
+    reaches = _reaches(arbiter, why_unknown(arbiter), window.level, window.force)
+    return _describe(arbiter, window, reaches)
+
+
+def clock_warnings(arbiter: Arbiter) -> list[str]:
+    """Of the windows that cut only because the clock was once ahead of where it is now."""
+    time_s = arbiter.wall_clock()
+    return [
+        f"window {window.id} cuts ahead of its time, as the head node's clock once read "
+        f"{times.show_span(round(window.reached_s - time_s))} later than it does now; if that "
+        f"was wrong, run `raypower budget --cancel {window.id}`, and set the window again"
+        for window in arbiter.saved.windows
+        if window.reached_s is not None and window.reached_s > time_s + _CLOCK_SLACK_S
+    ]
 
 
 def _describe(arbiter: Arbiter, window: Window, reaches: list[_Reach]) -> WindowState:
@@ -58,10 +74,11 @@ def _describe(arbiter: Arbiter, window: Window, reaches: list[_Reach]) -> Window
         shortfall_w, why = _obstacles_of_job(_job_of(arbiter, window), window)
     else:
         shortfall_w, why = _obstacles_of_levels(reaches, window)
+    limits_w = (_full_limit_w(window, reach.level) for reach in reaches)
     return {
         "id": window.id,
         "level": window.level,
-        "limit_w": window.limit_w,
+        "limit_w": min(limits_w, default=window.limit_w),
         "wall_limit_w": None if window.overhead_w is None else window.limit_w + window.overhead_w,
         "from_s": window.from_s,
         "until_s": window.until_s,
@@ -79,39 +96,47 @@ def _job_of(arbiter: Arbiter, window: Window) -> Job | None:
 
 
 def _obstacles_of_levels(reaches: list[_Reach], window: Window) -> tuple[float, list[str]]:
-    """By how much, and why, the window's limit is out of reach as things stand."""
+    """By how much, and why, the window's limit is out of reach or in doubt as things stand."""
     if not reaches:
         return 0.0, [f"no node or group now goes by the name {window.level}"]
-    cut = windows.Cut(window, 1.0)
-    over_w, why = max(
-        (least_w - cut.limit_w(level.standing_w, level.overhead_w), why)
-        for level, least_w, why in reaches
-    )
-    return (over_w, why) if over_w > 0 else (0.0, [])
+    over_w, why = max((own.least_w - _full_limit_w(window, own.level), own.why) for own in reaches)
+    doubted = list(dict.fromkeys(text for reach in reaches for text in reach.doubts))
+    return (over_w, why + doubted) if over_w > 0 else (0.0, doubted)
+
+
+def _full_limit_w(window: Window, level: Level) -> float:
+    """In GPU watts, with the nodes that the level has now."""
+    return windows.Cut(window, 1.0).limit_w(level.standing_w, level.overhead_w)
 
 
 def _obstacles_of_job(job: Job | None, window: Window) -> tuple[float, list[str]]:
     if job is None or job.attempt is None or job.steering is None:
         return 0.0, ["the job is not under control"]
     is_kept = job.is_frozen and not window.force
-    least_w = float(job.attempt.held_w().sum() if is_kept else job.steering.floor_w.sum())
+    least_w = float(job.attempt.held_w().sum()) if is_kept else job.steering.least_budget_w
     if least_w <= window.limit_w:
         return 0.0, []
-    why = "the job is paused" if is_kept else f"its GPUs need {least_w:.0f} W at their floors"
-    return least_w - window.limit_w, [why]
+    return least_w - window.limit_w, [explain_job(is_kept, least_w)]
 
 
-def _reaches(arbiter: Arbiter, name: str, force: bool) -> list[_Reach]:
+def explain_job(is_paused: bool, least_w: float) -> str:
+    """Why a job's caps could go no lower than this."""
+    return "the job is paused" if is_paused else f"its floors or min_budget_w need {least_w:.0f} W"
+
+
+def _reaches(arbiter: Arbiter, unknown: list[str], name: str, force: bool) -> list[_Reach]:
     """One for each of the administrator's levels that goes by this name."""
     tree = arbiter.administration
     if tree is None:
         return []
     paused = [job for job in arbiter.jobs() if force and job.is_frozen]
     floors_w = {device: w for job in paused for device, w in _floors_w(job).items()}
-    return [_reach(tree, level, floors_w) for level in tree.levels_named(name)]
+    return [_reach(tree, level, floors_w, unknown) for level in tree.levels_named(name)]
 
 
-def _reach(tree: Administration, level: Level, floors_w: dict[str, float]) -> _Reach:
+def _reach(
+    tree: Administration, level: Level, floors_w: dict[str, float], unknown: list[str]
+) -> _Reach:
     """`floors_w` has the GPUs of paused jobs, if the window may cut them."""
     least_w = 0.0
     counts: Counter[Stuck] = Counter()
@@ -122,7 +147,7 @@ def _reach(tree: Administration, level: Level, floors_w: dict[str, float]) -> _R
         elif stuck is None or stuck.cause is not Cause.NOT_YET_HELD:
             least_w += tree.survey.least_w.get(name, 0.0)
             counts[stuck or Stuck(Cause.AT_FLOOR)] += 1
-    return _Reach(level, least_w, explain(counts))
+    return _Reach(level, least_w, explain(counts), doubts(tree, level, unknown))
 
 
 def explain(counts: Counter[Stuck]) -> list[str]:

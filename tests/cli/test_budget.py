@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 import raypower
 from raypower import ConfigError, times
-from raypower.cli import administer, status, steer
+from raypower.cli import administer, main, restore, status, steer
 from raypower.client import api
 from raypower.protocol import commands
 from tests.rig import Rig
@@ -45,7 +45,7 @@ def rig(monkeypatch):
 
 
 def run(command, *arguments, code=0):
-    result = CliRunner().invoke(command, arguments, catch_exceptions=False)
+    result = CliRunner().invoke(main, [command.name, *arguments], catch_exceptions=False)
     assert result.exit_code == code, result.output
     return result.output
 
@@ -113,3 +113,33 @@ def test_a_plain_budget_travels_with_no_field_that_an_earlier_coordinator_would_
     plain = commands.as_request(commands.SetBudget("cluster", 900))
     assert plain["arguments"] == {"level": "cluster", "watts": 900, "wall": False}
     assert commands.as_request(commands.SetBudget("cluster", 900, dry_run=True)) != plain
+
+
+def test_a_percentage_and_a_dry_run_are_set_against_the_draw(rig):
+    draw_w = rig.state()["budgets"][0]["power_w"]
+    echo = run(administer.budget, "cluster", "95%", "--for", "1h")
+    assert f"its GPUs draw {draw_w:.0f} W now" in echo
+    assert "already within 2470 W, so this limit may cut no draw" in echo
+    with pytest.warns(UserWarning, match="may cut no draw"):
+        raypower.set_budget("cluster", "95%")
+    echo = run(administer.budget, "job:llama", "500", "--dry-run")
+    assert f"500 W is {500 / rig.state()['jobs'][0]['budgets'][0]['power_w']:.0%} of that" in echo
+
+
+def test_python_returns_a_window_as_it_is_after_the_wait(rig):
+    rig.wall_offset_s = 1.9e9
+    start_s = rig.wall_clock() + 11
+    [window] = raypower.set_budget("cluster", 2000, start=start_s)
+    assert window["phase"] == "holding"
+
+
+def test_python_warns_of_a_window_that_is_due_and_not_in_force(rig):
+    rig.frozen.add(0)
+    with pytest.warns(UserWarning, match="not yet in force: the cuts have not been read back"):
+        raypower.set_budget("cluster", 2000, duration="1h", wait_s=0)
+
+
+def test_restore_names_the_windows_that_it_cancels(rig, capsys):
+    [window] = raypower.set_budget("cluster", 2000, start=rig.wall_clock() + 600)
+    restore.show_restored(rig.do.restore(force=True) | {"nodes": {}}, as_json=True)
+    assert f"window {window['id']} is cancelled: cluster at 2000 W" in capsys.readouterr().err

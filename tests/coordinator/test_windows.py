@@ -3,8 +3,10 @@
 import pytest
 
 from raypower import ConfigError
+from raypower.config import ClusterConfig
 from raypower.coordinator.budget_view import cluster_budgets
-from raypower.coordinator.store import SavedFile
+from raypower.coordinator.levels import LevelIndex, levels_of
+from raypower.coordinator.store import Member, SavedFile
 from raypower.coordinator.window_view import budgets_under
 from raypower.protocol.commands import CancelWindow, SetBudget, SetWindow
 from tests.rig import Rig
@@ -207,8 +209,8 @@ def test_a_percentage_is_of_the_standing_limit_or_else_the_caps_found(
     ("watts", "terms", "cause"),
     [
         (1600, {"in_s": -7200}, "start is 2 h in the past"),
-        (1600, {"until_s": 1_800_000_000.0}, "end is 7 s in the past"),
-        (1600, {"for_s": 0.0}, "is empty"),
+        (1600, {"until_s": 1_800_000_000.0}, "end is 7 s in the past.*give the day too"),
+        (1600, {"for_s": 0.0}, "is empty.*give a later end"),
         (1600, {"until_s": 1_800_000_100.0, "ramp_s": 600.0}, "not after its ramp down"),
         (1600, {"until_s": 1.9e9, "for_s": 5.0}, "not both"),
         (1600, {"for_s": 1e12}, "ten years"),
@@ -216,7 +218,7 @@ def test_a_percentage_is_of_the_standing_limit_or_else_the_caps_found(
         (1600, {"level": "group:x"}, "no group is named 'x'"),
         (1600, {"level": "job:x"}, "no running job"),
         (700, {}, "below the 800 W that its 4 GPUs need"),
-        ("-30%", {}, "to cut by 30%, give 70%"),
+        ("-30%", {}, "to lower the limit by 30%, give 70%"),
         ("x%", {}, "should be a percentage"),
         (None, {}, "needs a limit"),
     ],
@@ -375,3 +377,109 @@ def test_the_schedule_is_due_from_each_step_of_a_window_until_the_next_tick():
         rig.arbiter.tick(rig.now_s)
         assert (due[-1], schedule.is_due()) == (cluster(rig)[0] != before, False)
     assert sum(due) == 4
+
+
+def paused_under_an_unforced_window(level):
+    rig = up()
+    rig.start(**FAST)
+    rig.do.pause("j")
+    window(rig, 1600, level, for_s=600)
+    rig.beat(10)
+    return rig
+
+
+@pytest.mark.parametrize("level", ["cluster", "job:j"])
+@pytest.mark.parametrize("command", [SetBudget, SetWindow])
+@pytest.mark.parametrize(("watts", "cap_w"), [(2600, 650), (2400, 600)])
+def test_force_cuts_a_paused_job_only_as_far_as_the_forced_limit(level, command, watts, cap_w):
+    rig = paused_under_an_unforced_window(level)
+    preview = rig.do.run(command(level, watts, force=True, dry_run=True))["dry_run"]
+    rig.do.run(command(level, watts, force=True))
+    rig.beat(20)
+    assert (rig.caps_w(), rig.arbiter.saved.forced) == ([cap_w] * 4, [])
+    assert (preview["parties"][0]["after_w"], preview["shortfall_w"]) == (watts, watts - 1600)
+    assert "paused" in preview["why"][0]
+    assert "paused" in rig.state()["windows"][0]["why"][0]
+
+
+def test_a_forced_standing_budget_that_already_fits_takes_no_share_of_a_paused_job():
+    rig = up()
+    rig.start("a", gpus=[0, 1], **FAST)
+    rig.start("b", gpus=[2, 3], **FAST)
+    rig.do.pause("a")
+    window(rig, 1600)
+    rig.beat(10)
+    preview = rig.do.run(SetBudget("cluster", 2000, force=True, dry_run=True))["dry_run"]
+    assert [party["after_w"] for party in preview["parties"]] == [1300, 400]
+    rig.do.run(SetBudget("cluster", 2000, force=True))
+    rig.beat(10)
+    assert rig.caps_w() == [650, 650, 200, 200]
+
+
+@pytest.mark.parametrize(
+    ("earlier", "level", "watts", "is_paused"),
+    [
+        ({"watts": 500, "level": "job:a"}, "cluster", 1800, False),
+        ({"watts": 1000, "level": "node:host0", "force": True}, "cluster", 1800, True),
+        ({"watts": 900, "level": "job:a", "force": True}, "cluster", 1800, True),
+        ({"watts": 1800}, "job:a", 700, False),
+    ],
+)
+def test_a_dry_run_counts_the_other_windows_that_apply_at_its_start(
+    earlier, level, watts, is_paused
+):
+    rig = up()
+    rig.start("a", gpus=[0, 1], **FAST)
+    rig.start("b", gpus=[2, 3], **FAST)
+    if is_paused:
+        rig.do.pause("a")
+    window(rig, in_s=20, **earlier)
+    asked = SetWindow(level, watts, from_s=rig.wall_clock() + 40, dry_run=True)
+    preview = rig.do.run(asked)["dry_run"]
+    run_until(rig, window(rig, watts, level, in_s=40)["from_s"])
+    sums_w = [sum(rig.caps_w()[:2]), sum(rig.caps_w()[2:])]
+    assert [party["after_w"] for party in preview["parties"]] == pytest.approx(sums_w, abs=2)
+
+
+def test_a_window_and_a_dry_run_are_in_doubt_while_a_node_has_not_listed_its_gpus():
+    rig = Rig(nodes=3)
+    rig.frozen.add(2)
+    rig.do.up({"cap_others_on": "all"})
+    rig.beat(30)
+    preview = rig.do.run(SetBudget("cluster", 1600, dry_run=True))["dry_run"]
+    for result in (preview, window(rig, 1600)):
+        assert "1 nodes have not yet listed their GPUs" in result["why"][0]
+    assert window(rig, 1000, "node:host0")["why"] == []
+
+
+def test_a_window_at_the_wall_shows_the_gpu_watts_that_the_nodes_of_today_leave():
+    rig = Rig(nodes=3)
+    rig.gone.add(2)
+    rig.do.up({"cap_others_on": "all", "node_overhead_w": 800})
+    rig.beat(12)
+    assert window(rig, 4000, wall=True)["limit_w"] == 2400
+    rig.gone.clear()
+    rig.beat(20)
+    [own] = rig.state()["windows"]
+    assert (own["limit_w"], own["wall_limit_w"], cluster(rig)[0]) == (1600, 4000, 1600)
+
+
+def test_a_window_that_a_clock_once_ahead_has_begun_is_warned_of():
+    rig = up()
+    own = window(rig, 1600, in_s=86400, for_s=3600)
+    rig.wall_offset_s += 86400
+    rig.beat(2)
+    assert rig.state()["coordinator"]["warnings"] == []
+    rig.wall_offset_s -= 86400
+    [warning] = rig.state()["coordinator"]["warnings"]
+    assert f"window {own['id']} cuts ahead of its time" in warning
+
+
+def test_levels_are_found_by_a_hosts_name_or_by_the_start_of_a_nodes_id():
+    members = {
+        key: Member(host=host, group="r", most_w={key: 700.0}, node=key)
+        for key, host in (("abcdef01", "h"), ("abcdef02", "h"), ("12345678", "k"))
+    }
+    index = LevelIndex(levels_of(ClusterConfig(), members), members)
+    names = ("cluster", "group:r", "node:h", "node:abcdef", "node:abcdef02", "node:abcde", "job:h")
+    assert [index.places(name) for name in names] == [[0], [1], [2, 3], [2, 3], [3], [], []]

@@ -6,13 +6,21 @@ import numpy as np
 
 from raypower.arrays import Floats
 from raypower.budget.allocation import Demand
-from raypower.budget.limits import Limits
+from raypower.budget.limits import Limit, Limits
 from raypower.coordinator.tenants.training.steering import CapChange, Steering
 from raypower.protocol.grants import Seat
 
 
+def under_own_force(paused_w: Floats, floor_w: Floats, forced_w: float | None) -> Floats:
+    """What a forced limit on the job itself leaves of its caps, if there is one."""
+    if forced_w is None:
+        return paused_w
+    count = len(paused_w)
+    return Limits([Limit(np.arange(count), forced_w)], count).shed(paused_w, floor_w)
+
+
 class ForcedCut:
-    """The caps fall only under a forced limit. They rise again as far as they were paused at."""
+    """The caps fall only as far as a forced limit asks. They rise as far as they were paused at."""
 
     def __init__(self, steering: Steering, paused_w: Floats) -> None:
         self.steering = steering
@@ -21,12 +29,13 @@ class ForcedCut:
         self._wanted_w = paused_w
         self._share_w = paused_w
         self._least_w = paused_w
+        self._kept_w = paused_w
         self._most_w = paused_w
 
     def follow_limits(
-        self, is_own_forced: bool, forced_devices: Collection[str], now_s: float
+        self, own_forced_w: float | None, forced_devices: Collection[str], now_s: float
     ) -> CapChange | None:
-        """`is_own_forced` is for the job's own budget, and `forced_devices` for the tree's."""
+        """`own_forced_w` is the job's own lowest forced limit. `forced_devices` are the tree's."""
         steering = self.steering
         paused_w = self._paused_w.copy()
         floor_w = np.minimum(steering.floor_w, paused_w)
@@ -35,13 +44,15 @@ class ForcedCut:
             paused_w[rank] = floor_w[rank] = kept_w[rank] = cap_w
         own = Limits(list(steering.budgets.values()), len(paused_w))
         kept_w = np.minimum(kept_w, paused_w)
-        self._most_w = own.shed(paused_w, floor_w if is_own_forced else kept_w)
+        left_w = under_own_force(paused_w, floor_w, own_forced_w)
+        self._most_w = own.shed(paused_w, np.minimum(kept_w, left_w))
+        self._kept_w = np.minimum(kept_w, self._most_w)
         is_forced = [gpu.id in forced_devices for gpu in steering.gpus]
         self._least_w = np.minimum(np.where(is_forced, floor_w, kept_w), self._most_w)
         return self._commit_caps()
 
     def demand(self, places: Mapping[str, int]) -> Demand | None:
-        return self.steering.demand_between(places, self._least_w, self._most_w)
+        return self.steering.demand_between(places, self._least_w, self._most_w, self._kept_w)
 
     def take_shares(self, caps_w: Floats) -> CapChange | None:
         """`caps_w` is empty for a job that is under none of an administrator's budgets."""

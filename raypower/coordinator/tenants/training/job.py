@@ -19,6 +19,7 @@ from raypower.coordinator.nodes import NodeState
 from raypower.coordinator.tenants.tenant import UNLIMITED, Shares
 from raypower.coordinator.tenants.training import lifecycle
 from raypower.coordinator.tenants.training.attempt import Attempt
+from raypower.coordinator.tenants.training.cuts import Cuts
 from raypower.coordinator.tenants.training.forced_cut import ForcedCut
 from raypower.coordinator.tenants.training.lifecycle import Event, State
 from raypower.coordinator.tenants.training.obstacles import find_obstacle
@@ -85,11 +86,7 @@ class Job:
         self._last_proof: dict[str, Any] | None = None
         # What its earlier steerings saved.
         self._past_saving = Saving()
-        # The lowest limit of its windows that apply now.
-        self._window_w = math.inf
-        # The lowest of all its windows, those yet to begin included.
-        self.deepest_window_w: float | None = None
-        self._forced_cut: ForcedCut | None = None
+        self.cuts = Cuts()
         self._has_stale_shares = False
         self._ledger = ledger
         self._warm_starts = warm_starts
@@ -206,7 +203,8 @@ class Job:
         asks_afresh = changes.turn != self.changes.turn
         self.changes = changes
         self._configure()
-        self._forced_cut = self._cut
+        if not self.is_frozen:
+            self.cuts.end_force()
         for term, value in self._terms().items():
             if value != terms_before[term]:
                 change_log.note(f"{term} of {self._label}: {terms_before[term]} -> {value}", cause)
@@ -219,32 +217,27 @@ class Job:
             self._close_steering(self.steering)
             self._steer(self.attempt, start, now_s)
         elif self.steering and self.config.budget_w != before.budget_w:
-            self.steering.set_budget(self.config, self._window_w)
+            self.steering.set_budget(self.config, self.cuts.window_w)
         steering = self._unfrozen_steering
         if steering:
             self._record(steering.commit_caps("the job's settings have changed"), now_s)
 
     def set_window(self, limit_w: float, now_s: float) -> None:
         """The lowest limit of its windows that apply now, which is infinite if none does."""
-        if limit_w == self._window_w:
+        if limit_w == self.cuts.window_w:
             return
-        self._window_w = limit_w
+        self.cuts.window_w = limit_w
         if self.steering:
             self.steering.set_budget(self.config, limit_w)
         steering = self._unfrozen_steering
         if steering:
             self._record(steering.commit_caps("a window has changed its budget"), now_s)
 
-    def follow_force(self, is_own_forced: bool, devices: frozenset[str], now_s: float) -> None:
+    def follow_force(self, forced_w: float | None, devices: frozenset[str], now_s: float) -> None:
         """While it is paused, only a forced budget cuts it: its own, or one over these GPUs."""
-        if not (self.is_frozen and self.steering and self.attempt):
-            return
-        if self._cut is None and (is_own_forced or not devices.isdisjoint(self.devices())):
-            held_w = self.attempt.held_w()
-            if len(held_w) == len(self.steering.gpus):
-                self._forced_cut = ForcedCut(self.steering, held_w)
-        if self._cut:
-            self._record(self._cut.follow_limits(is_own_forced, devices, now_s), now_s)
+        if self.is_frozen and self.steering and self.attempt:
+            change = self.cuts.follow_force(self.attempt, self.steering, forced_w, devices, now_s)
+            self._record(change, now_s)
 
     def tick(self, now_s: float) -> None:
         self.ticked_s = now_s
@@ -301,10 +294,7 @@ class Job:
             self._give_up_control(attempt, self.unusable, now_s)
             return
         has_budgets = self._ledger.budget_id is not None
-        config = self.config
-        # A window is a budget too, for which a job keeps control even if its probe fails.
-        if self.deepest_window_w and not config.budget_w:
-            config = config.model_copy(update={"budget_w": self.deepest_window_w})
+        config = self.cuts.with_window_as_budget(self.config)
         obstacle = find_obstacle(attempt, owner, config, node, group, has_budgets)
         if obstacle:
             self._give_up_control(attempt, obstacle, now_s)
@@ -333,8 +323,8 @@ class Job:
         except ConfigError as error:
             self._give_up_control(attempt, str(error), now_s)
             return
-        if self._window_w < math.inf:
-            self.steering.set_budget(self.config, self._window_w)
+        if self.cuts.window_w < math.inf:
+            self.steering.set_budget(self.config, self.cuts.window_w)
         self._on(Event.GPUS_HELD, now_s)
         # With no administrator, nobody else would give it shares.
         if self._ledger.budget_id is None:
@@ -377,8 +367,7 @@ class Job:
     @property
     def _cut(self) -> ForcedCut | None:
         """A forced cut lasts until the job is resumed, or is steered afresh."""
-        cut = self._forced_cut
-        return cut if cut and self.is_frozen and cut.steering is self.steering else None
+        return self.cuts.forced(self.steering) if self.is_frozen else None
 
     @property
     def _baseline_w(self) -> Floats | None:

@@ -116,6 +116,17 @@ class Steering:
         """Whether a keeper has seen one of the workers exit."""
         return any(hold is None or hold.owner != self.owner for hold in self._current_holds())
 
+    @property
+    def least_budget_w(self) -> float:
+        return max(float(self.floor_w.sum()), self._config.min_budget_w or 0.0)
+
+    def budget_under(self, config: Config, window_w: float) -> float | None:
+        """A window lowers the config's budget, and never raises it."""
+        if window_w >= Bounds(config, self.gpus).budget_w:
+            return config.budget_w
+        # A job that has grown may no longer fit its window. It then goes as low as it can.
+        return max(window_w, self.least_budget_w)
+
     def shortfall_w(self, key: str | None) -> float:
         """By how much the caps may exceed one of its `budgets`."""
         return self._ledger.shortfall_w((self.owner, key))
@@ -135,7 +146,11 @@ class Steering:
         return self._controller.demand(own) if own.min() >= 0 else None
 
     def demand_between(
-        self, places: Mapping[str, int], least_w: Floats, most_w: Floats
+        self,
+        places: Mapping[str, int],
+        least_w: Floats,
+        most_w: Floats,
+        kept_w: Floats | None = None,
     ) -> Demand | None:
         """As `demand`, for caps that the controller does not choose."""
         own = np.array([places.get(gpu.id, -1) for gpu in self.gpus])
@@ -148,6 +163,7 @@ class Steering:
             most_w=most_w,
             priority=self._config.priority,
             guaranteed_w=self._config.min_budget_w or 0.0,
+            kept_w=kept_w,
         )
 
     def unreachable_w(self, now_s: float) -> dict[int, float]:
@@ -243,11 +259,7 @@ class Steering:
 
     def set_budget(self, config: Config, window_w: float) -> None:
         """The caps follow at the next `commit_caps`, which for a paused job is when it resumes."""
-        budget_w = config.budget_w
-        if window_w < Bounds(config, self.gpus).budget_w:
-            # A job that has grown may no longer fit its window. It then goes as low as it can.
-            budget_w = max(window_w, float(self.floor_w.sum()), config.min_budget_w or 0.0)
-        self._controller.set_bounds(budget_w=budget_w)
+        self._controller.set_bounds(budget_w=self.budget_under(config, window_w))
         self._config = config
         self._window_w = window_w
         self._open_budgets()
