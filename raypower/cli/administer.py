@@ -1,5 +1,6 @@
 """`raypower up`, `down` and `budget`."""
 
+import re
 import time
 from pathlib import Path
 from typing import Any
@@ -139,6 +140,8 @@ def budget(
     if not (level and watts):
         _list_budgets(level, cancel, address, as_json)
         return
+    if any(re.search(r"\d:\d|^\d+[ap]m$", word) for word in watts):
+        raise click.UsageError('put a time of several words in quotes, as in "tomorrow 14:00"')
     limit = None if " ".join(watts).lower() == "none" else " ".join(watts)
     with mistakes(ConfigError):
         asked = window_terms.as_command(level, limit, wall, timing, force, dry_run, time.time())
@@ -156,6 +159,8 @@ def budget(
         return
     if not budgets:
         click.echo("Saved. It takes effect when the job is under control.", err=True)
+    if not (budgets or windows or as_json):
+        return
     if "window" in answer:
         windows = [answer["window"]]
         _warn(window_terms.warnings_of(windows[0]) if as_json else [])

@@ -51,7 +51,9 @@ def budgets(levels: list[Fields], jobs: list[Fields], simulated: bool) -> Render
         title = _name(level, names)
         rows.add_row(title, str(level["gpus"]), *watts, _draw(level), _standing(level))
         notes += [f"{title}: {plain(why)}" for why in level["why"]]
-        notes += [f"{title}: {_loan(loan, names)}" for loan in level["loans"][:_LOANS_SHOWN]]
+        # With no limit, nobody's watts are at another's cost.
+        loans = [] if level["limit_w"] is None else level["loans"][:_LOANS_SHOWN]
+        notes += [f"{title}: {_loan(loan, names)}" for loan in loans]
     return Group(*(["Budgets, on simulated GPUs"] if simulated else []), rows, *notes)
 
 

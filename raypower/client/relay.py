@@ -124,7 +124,8 @@ def _coordinator(request: dict[str, Any]) -> Any:
         if request.get("verb") in ("doctor", "energy"):
             return None
         if not request.get("start"):
-            raise ValueError("no raypower coordinator runs: no job is attached") from None
+            remedy = "attach a job, or run `raypower up`"
+            raise ValueError(f"no raypower coordinator runs; {remedy}") from None
     return _installed().start_coordinator()
 
 

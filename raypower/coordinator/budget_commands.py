@@ -222,6 +222,11 @@ class BudgetCommands:
             notes.append(f"the start is too near for the whole ramp down, which takes {left}")
         if base.standing_w is not None and limit_w >= base.standing_w:
             notes.append(f"the standing limit of {base.standing_w:.0f} W is no higher, and wins")
+        notes += [
+            f"window {other.id} has the same limit and times, and must be cancelled by itself"
+            for other in self._arbiter.saved.windows
+            if _terms(other) == _terms(window)
+        ]
         return window, notes
 
     def _check_limit(self, target: _Target, limit_w: float) -> None:
@@ -279,3 +284,7 @@ def _span_s(asked: SetWindow, time_s: float) -> tuple[float, float | None]:
 def _how_long_past(past_s: float, time_s: float) -> str:
     span = times.show_span(min(time_s, time_s - past_s))
     return f"{span} in the past, by the head node's clock"
+
+
+def _terms(window: Window) -> tuple[object, ...]:
+    return window.level, window.limit_w, window.from_s, window.until_s

@@ -100,7 +100,10 @@ class Commands:
         ended = self._budgets_of(budget_terms.running_job(self._arbiter, job, self._now_s))
         answer = self._change("mode", job, {"mode": mode}, paused=False)
         if ended and quantities.choice(mode) == "observe":
-            answer["notes"] = [f"observe mode keeps no budget, so this ends {' and '.join(ended)}"]
+            answer["notes"] = [
+                f"observe mode keeps no budget, so this ends {' and '.join(ended)}. "
+                "Another mode brings back the job's budget, and no window"
+            ]
         return answer
 
     def pause(self, job: str) -> Answer:

@@ -67,6 +67,18 @@ def test_a_window_is_echoed_with_its_zone_listed_and_cancelled(rig):
     assert rig.state()["windows"] == []
 
 
+def test_a_window_that_is_set_twice_names_its_twin(rig):
+    terms = ("cluster", "2kW", "--from", "tomorrow 14:00", "--for", "1h")
+    assert "has the same limit" not in run(administer.budget, *terms)
+    [first] = rig.state()["windows"]
+    assert f"window {first['id']} has the same limit" in run(administer.budget, *terms)
+
+
+def test_a_level_with_no_limit_shows_no_loans(rig):
+    assert "lends" not in run(administer.budget, "cluster")
+    assert "lends" in run(administer.budget, "cluster", "2400")
+
+
 def test_a_window_that_begins_now_fails_unless_it_comes_into_force(rig):
     assert "in-force" in run(administer.budget, "job:llama", "900", "--for", "1h")
     text = run(administer.budget, "cluster", "1500", "--for", "1h", "--wait", "0", code=1)
@@ -84,6 +96,7 @@ def test_a_dry_run_names_who_would_lose_what(rig):
     [
         (("cluster", "2kW", "--from", "03/04/2027"), 1, "start '03/04/2027' could have the day"),
         (("cluster", "2kW", "--for", "-1h"), 1, "duration '-1h' should not be negative"),
+        (("cluster", "2kW", "--from", "tomorrow", "14:00"), 2, "several words in quotes"),
         (("cluster", "--for", "1h"), 2, "give LEVEL and WATTS"),
         (("cluster", "2kW", "--cancel", "x"), 2, "--cancel takes a window's id"),
     ],
