@@ -4,7 +4,7 @@ The controller gets its power readings as on a real cluster: as means over 2 s, 
 The truth is the energy of a twin on the same seed, which stays at the baseline's caps.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -28,6 +28,11 @@ CONTROLS = ("per-gpu", "uniform", "hybrid")
 # A window takes this share of the caps away, in this many steps each way.
 WINDOW_CUT = 0.2
 RAMP_STEPS = 30
+# Each of two more workloads has this many runs, apart from the others.
+WORKLOAD_RUNS = 20
+SHORT_STEPS_S = (0.1, 0.15, 0.2)
+# (a step's time, what logging adds to it, the steps from one log to the next)
+LOGGING = ((0.3, 0.03, 10), (0.3, 0.03, 20), (1.0, 0.1, 5))
 
 
 class Case(NamedTuple):
@@ -101,6 +106,27 @@ def draw_case(seed: int) -> Case:
         missing_readings=pick(0.0, 0.0, 0.05),
         window=(first, second) if event == "budget window" else None,
     )
+
+
+def _steady_case(seed: int, step_s: float, steps: int, events: tuple[Event, ...] = ()) -> Case:
+    """The seed's cluster and settings, with these steps and events in place of its own."""
+    case = draw_case(seed)
+    scenario = replace(case.scenario, step_s=step_s, events=events)
+    return case._replace(scenario=scenario, steps=steps, event="none", window=None)
+
+
+def short_steps_case(seed: int) -> Case:
+    return _steady_case(seed, SHORT_STEPS_S[seed % len(SHORT_STEPS_S)], steps=1500)
+
+
+def logging_case(seed: int) -> Case:
+    step_s, log_s, every = LOGGING[seed % len(LOGGING)]
+    steps = 1200
+    logs = [Event("checkpoint", at, log_s / step_s, 1) for at in range(every - 1, steps, every)]
+    return _steady_case(seed, step_s, steps, tuple(logs))
+
+
+WORKLOADS = {"short steps": short_steps_case, "frequent logging": logging_case}
 
 
 class _Tuner:
@@ -189,7 +215,7 @@ def _row(name: str, results: Sequence[Result]) -> list[object]:
     ]
 
 
-def show(results: Sequence[Result]) -> None:
+def show(results: Sequence[Result], workloads: Mapping[str, Sequence[Result]]) -> None:
     groups: dict[str, Callable[[Case], bool]] = {
         "All": lambda case: True,
         "With a change of workload": lambda case: case.event in WORKLOAD_CHANGES,
@@ -198,21 +224,27 @@ def show(results: Sequence[Result]) -> None:
         groups[f"Event: {event}"] = lambda case, event=event: case.event == event  # type: ignore[misc]
     for kind in CONTROLS:
         groups[f"Control: {kind}"] = lambda case, kind=kind: case.control == kind  # type: ignore[misc]
+    rows = [_row(name, [r for r in results if has(r.case)]) for name, has in groups.items()]
+    rows += [_row(f"More runs: {name}", more) for name, more in workloads.items()]
     table(
         "Simulated. The last three columns are shares of the baseline's energy",
         (
             *("Runs", "Number", "No interval", "Inconclusive", "Covered"),
             *("Median true saving", "Median width", "Mean error"),
         ),
-        [_row(name, [r for r in results if has(r.case)]) for name, has in groups.items()],
+        rows,
     )
-    silent = [r.true_j / r.baseline_j for r in results if not r.saving]
-    if silent:
-        print(
-            f"The runs with no interval truly saved a median of {np.median(silent):.2%}, "
-            f"and at most {max(silent):.2%}."
-        )
+    for name, some in {"All": results, **workloads}.items():
+        silent = [r.true_j / r.baseline_j for r in some if not r.saving]
+        if silent:
+            print(
+                f"{name}: the runs with no interval truly saved a median of "
+                f"{np.median(silent):.2%}, and at most {max(silent):.2%}."
+            )
 
 
 def main(first_seed: int = FIRST_SEED) -> None:
-    show(in_parallel(measure, map(draw_case, range(first_seed, first_seed + RUNS))))
+    results = in_parallel(measure, map(draw_case, range(first_seed, first_seed + RUNS)))
+    seeds = range(first_seed, first_seed + WORKLOAD_RUNS)
+    workloads = {name: in_parallel(measure, map(draw, seeds)) for name, draw in WORKLOADS.items()}
+    show(results, workloads)

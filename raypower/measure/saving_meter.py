@@ -73,8 +73,9 @@ class SavingMeter:
         has_new_draw = False
         for waiting, is_asked in self._waiting:
             # Even a new workload may begin with a stall.
-            is_stall = waiting is not step and self._changes.is_odd(waiting.step_s)
-            judged = waiting._replace(is_odd=True) if is_stall else waiting
+            is_odd = waiting is not step and self._changes.is_odd(waiting.step_s)
+            excess_s = abs(waiting.step_s - math.exp(self._changes.level)) if is_odd else 0.0
+            judged = waiting._replace(excess_s=excess_s)
             workload.see(judged, is_asked)
             has_new_draw |= self._draw_changes.see(judged)
         self._waiting.clear()
@@ -98,13 +99,13 @@ class SavingMeter:
         self._readings_w = 0.0
         self._readings = 0
         if phase is Phase.BASELINE:
-            return BlockStep(float(reading.step_s), power_w, cut_w=0.0, is_odd=False)
+            return BlockStep(float(reading.step_s), power_w, cut_w=0.0)
         cut_w = _distance_w(reading.cap_w, baseline_w)
         if _distance_w(tuned_w, baseline_w):
-            return BlockStep(float(reading.step_s), power_w, cut_w, is_odd=False)
+            return BlockStep(float(reading.step_s), power_w, cut_w)
         # Caps that have yet to follow a new budget are no cut of the policy's.
         is_behind = cut_w > _SAME_BASELINE * baseline_w.sum()
-        return BlockStep(float(reading.step_s), power_w, cut_w=0.0, is_odd=bool(is_behind))
+        return BlockStep(float(reading.step_s), power_w, cut_w=0.0, is_stray=bool(is_behind))
 
     def _find_workload(self, is_new: bool, baseline_w: float) -> Workload:
         level = self._changes.level

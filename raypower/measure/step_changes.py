@@ -6,6 +6,7 @@ from collections import deque
 from enum import Enum
 
 from raypower.measure.block_comparison import BlockStep
+from raypower.measure.step_noise import LEAST_ODD, odd_beyond
 
 # The usual step is the median of this many, and the noise is judged from this many differences.
 _LEVEL_STEPS = 15
@@ -13,11 +14,6 @@ _NOISE_STEPS = 41
 # Until this many differences have been seen, only a step that is this far off is odd.
 _FEWEST_STEPS = 6
 _PLAINLY_ODD = 0.4
-# A step is odd if it is this many standard deviations, and this share, from the usual.
-_ODD_Z = 4.5
-_LEAST_ODD = 0.01
-# The median difference between two normal values, in standard deviations of one.
-_MEDIAN_DIFFERENCE = 0.954
 # This many odd steps in a row are a new workload, as they are for the policies.
 _NEW_WORKLOAD_STEPS = 4
 # The draw is followed in batches of steps that outlast a reading's lag.
@@ -37,7 +33,7 @@ class Finding(Enum):
 class StepChanges:
     """`level` is the usual ln(step time)."""
 
-    def __init__(self, least_odd: float = _LEAST_ODD) -> None:
+    def __init__(self, least_odd: float = LEAST_ODD) -> None:
         self.level = 0.0
         self._least_odd = least_odd
         # Each has a step's ln(time), and the sum of all moves of the caps until that step.
@@ -52,8 +48,7 @@ class StepChanges:
         """How far ln(step time) may be from the level by chance."""
         if len(self._differences) < _FEWEST_STEPS:
             return _PLAINLY_ODD
-        deviation = statistics.median(self._differences) / _MEDIAN_DIFFERENCE
-        return max(self._least_odd, _ODD_Z * deviation)
+        return odd_beyond(self._differences, self._least_odd)
 
     def see(self, step_s: float, move: float) -> Finding:
         """`move` is the most that any ln(cap) has changed since the last step."""
@@ -82,8 +77,11 @@ class StepChanges:
 
     def _caps_part(self) -> float:
         """The most that moves since the level was set can explain: speed follows a cap at most."""
-        _, moved_then = self._usual[(len(self._usual) - 1) // 2]
-        return self._moved - moved_then
+        middle = (len(self._usual) - 1) // 2
+        _, moved_halfway = self._usual[middle]
+        # One slow step after a move can leave the median with the steps from before that move.
+        _, moved_at_median = sorted(self._usual)[middle]
+        return self._moved - min(moved_halfway, moved_at_median)
 
 
 class DrawChanges:
@@ -108,7 +106,9 @@ class DrawChanges:
         self._batch_s = 0.0
         # The readings of one batch may still show the batch before it.
         follows_usable = self._was_usable
-        self._was_usable = all(one.cut_w and one.power_w > 0 and not one.is_odd for one in batch)
+        self._was_usable = all(
+            one.cut_w and one.power_w > 0 and not one.spoils_readings for one in batch
+        )
         if not (self._was_usable and follows_usable):
             return False
         power_w = statistics.fmean(one.power_w for one in batch)

@@ -121,7 +121,7 @@ class Workload:
 
     def _count(self, step: BlockStep) -> None:
         # GPUs wait through a stall, so it saves no more than a usual step.
-        step_s = min(step.step_s, math.exp(self.level)) if step.is_odd else step.step_s
+        step_s = min(step.step_s, math.exp(self.level)) if step.spoils_readings else step.step_s
         cut_j = step.cut_w * step_s
         self.cut_j += cut_j
         self._cut_j_by_bin[round(math.log(step.cut_w) / _BIN_WIDTH)] += cut_j

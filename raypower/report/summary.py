@@ -138,7 +138,7 @@ def _why_no_result(record: Record, summary: Fields) -> str:
         )
     return (
         "Its saving is not known, as no baseline block could be compared with tuned steps; "
-        f"{remedy}."
+        f"{remedy}. A longer run will not help if it stalls every few seconds."
     )
 
 

@@ -8,11 +8,14 @@ import pytest
 
 from benchmarks import savings
 from raypower.config import Config
+from raypower.control.tenant_controller import TenantController
 from raypower.measure.phase import Phase
 from raypower.measure.reading import read_unmarked
 from raypower.measure.sample import Sample
 from raypower.measure.saving import Saving
 from raypower.measure.saving_meter import SavingMeter
+from raypower.measure.step_changes import Finding, StepChanges
+from raypower.sim.cluster import SimulatedCluster
 from raypower.sim.scenario import Event, Scenario
 
 GPUS = 4
@@ -165,6 +168,41 @@ def test_each_kind_of_control_finds_what_a_twin_at_the_baseline_shows(control, s
     assert result.is_covered
     assert not result.saving["inconclusive"]
     assert result.saving["saved_j"] == pytest.approx(result.true_j, rel=0.25)
+
+
+def test_a_job_with_short_steps_runs_a_block_long_enough_for_the_sensors():
+    """Its caps land at once, so no late heartbeat lengthens the block."""
+    cluster = SimulatedCluster(Scenario(step_s=0.1))
+    twin = SimulatedCluster(cluster.scenario)
+    controller = TenantController(Config(mode="gpu-red", max_slowdown=0.05), cluster.gpus)
+    found_w = controller.caps_w
+    true_j = 0.0
+    for _ in range(800):
+        sample, tuned = cluster.step(controller.caps_w)
+        _, untuned = twin.step(found_w)
+        true_j += untuned.power_w.sum() * untuned.step_s - tuned.power_w.sum() * tuned.step_s
+        controller.observe(sample)
+    saving = controller.saving.fields()
+    assert 0 < saving["low_j"] <= true_j <= saving["high_j"]
+
+
+@pytest.mark.parametrize(("step_s", "every"), [(0.3, 10), (1.0, 5)])
+def test_a_slightly_slower_step_every_few_seconds_does_not_hide_the_saving(step_s, every):
+    logs = tuple(Event("checkpoint", at, 0.1, 1) for at in range(every - 1, 550, every))
+    config = Config(mode="gpu-red", max_slowdown=0.05)
+    result = savings.measure(savings.Case(Scenario(step_s=step_s, events=logs), config, 550))
+    assert result.is_covered
+    assert not result.saving["inconclusive"]
+    assert result.saving["saved_j"] == pytest.approx(result.true_j, rel=0.25)
+
+
+def test_a_slow_step_just_after_a_move_does_not_make_a_new_workload():
+    changes = StepChanges()
+    for _ in range(20):
+        changes.see(0.318, move=0.0)
+    changes.see(0.302, move=0.1)
+    findings = [changes.see(step_s, move=0.0) for step_s in [0.327, *[0.302] * 20]]
+    assert Finding.NEW_WORKLOAD not in findings
 
 
 def test_the_papers_rule_runs_no_blocks_and_so_gives_no_saving():

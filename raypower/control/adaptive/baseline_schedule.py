@@ -15,6 +15,8 @@ _BLOCK_ERROR = 0.0012
 _BLOCK_ERRORS_IN_BOUND = 15
 _FEWEST_BLOCK_STEPS = 4
 _MOST_BLOCK_STEPS = 60
+# A block that is shorter than one power reading shows no saving, so it is made to last for two.
+_READING_S = 2.0
 # The interval between blocks triples each time, as the job proves steady.
 _FIRST_INTERVAL_STEPS = 250
 _LONGEST_INTERVAL_STEPS = 2500
@@ -50,18 +52,20 @@ class BaselineSchedule:
         self._tuned_steps += 1
 
     def request(
-        self, model: JobModel, baseline_w: Floats, landed_steps: int
+        self, model: JobModel, baseline_w: Floats, landed_steps: int, step_s: float
     ) -> BaselineRequest | None:
         """If a block is needed now, this asks for it and schedules the next."""
         if not model.is_tuned:
             return None
         error = max(_BLOCK_ERROR, self._max_slowdown / _BLOCK_ERRORS_IN_BOUND)
-        steps = int(
+        steps_for_noise = int(
             np.clip(model.slowdown.noise / error**2, _FEWEST_BLOCK_STEPS, _MOST_BLOCK_STEPS)
         )
+        is_too_short = (steps_for_noise + 1) * step_s < _READING_S
+        steps = int(2 * _READING_S / step_s) if is_too_short else steps_for_noise
         has_waited = landed_steps > 3 * LEAST_STEPS and self._tuned_steps > 2 * steps
         is_shallow = model.deepest_cut(baseline_w) < _SHALLOW_CUT
-        if has_waited and self._has_lost_track(model, steps):
+        if has_waited and self._has_lost_track(model, steps_for_noise):
             cause = "the step time has changed"
             interval_steps = 2 * _FIRST_INTERVAL_STEPS
         elif self._tuned_steps >= self._interval_steps * (_SHALLOW_INTERVALS if is_shallow else 1):

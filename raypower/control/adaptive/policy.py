@@ -57,7 +57,9 @@ class Adaptive:
             return None
         if self._saves_power:
             steps = self._timer.landed_steps
-            request = self._schedule.request(self._model, situation.baseline_w, steps)
+            request = self._schedule.request(
+                self._model, situation.baseline_w, steps, reading.step_s
+            )
             if request:
                 self._timer.plan_soon()
                 return request
