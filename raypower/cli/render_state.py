@@ -14,13 +14,12 @@ from raypower.client.window_terms import warnings_of
 from raypower.measure.causes import WORDS
 from raypower.measure.kinds import Kind
 from raypower.protocol.ids import LevelName
+from raypower.protocol.state import CURRENT_DRAW_S
 from raypower.report.fields import Fields
 from raypower.report.summary import describe_changes, describe_saving
 
 _DECISIONS_SHOWN = _STRAGGLERS_SHOWN = _LOANS_SHOWN = _ENDED_SHOWN = 3
 _BUDGETS_SHOWN = 32
-# A draw that is older than this is shown with its age.
-_CURRENT_S = 10.0
 _ENDED = ("finished", "failed", "stopped")
 
 
@@ -115,7 +114,7 @@ def _name(level: Fields, job_names: Mapping[str, str]) -> str:
 def _draw(level: Fields) -> str:
     # An older coordinator gives no age.
     age_s = level.get("power_age_s") or 0.0
-    age = f" ({times.show_span(round(age_s))} old)" if age_s > _CURRENT_S else ""
+    age = f" ({times.show_span(round(age_s))} old)" if age_s > CURRENT_DRAW_S else ""
     return number(level["power_w"]) + age
 
 

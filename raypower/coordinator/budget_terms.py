@@ -11,10 +11,7 @@ from raypower.control.bounds import Bounds
 from raypower.coordinator.arbiter import Arbiter
 from raypower.coordinator.levels import Level
 from raypower.coordinator.tenants.training.job import Job
-from raypower.protocol.state import BudgetState
-
-# A draw that is older than this is given with its age.
-_CURRENT_S = 10.0
+from raypower.protocol.state import CURRENT_DRAW_S, BudgetState
 
 
 class Base(NamedTuple):
@@ -58,7 +55,7 @@ def compare_draw(budgets: Sequence[BudgetState], limit_w: float) -> Draw:
         return Draw("what its GPUs draw now is not known", is_under=False)
     draw_w, age_s = max(draws)
     note = f"its GPUs draw {draw_w:.0f} W now"
-    if age_s > _CURRENT_S:
+    if age_s > CURRENT_DRAW_S:
         note += f" (by readings up to {times.show_span(round(age_s))} old)"
     if draw_w > limit_w:
         return Draw(

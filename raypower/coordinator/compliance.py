@@ -9,14 +9,12 @@ from raypower.coordinator.arbiter import Arbiter
 from raypower.coordinator.budget_view import cluster_budgets
 from raypower.coordinator.window_view import budgets_under
 from raypower.protocol.ids import LevelName
-from raypower.protocol.state import BudgetState
+from raypower.protocol.state import CURRENT_DRAW_S, BudgetState
 from raypower.protocol.windows import Window
 from raypower.report.history.entries import WindowEntry
 
 # A window is looked at from this long before it begins, to know how it stood at that moment.
 _LOOK_AHEAD_S = 30.0
-# A draw is no longer known once its reading is older than this.
-_CURRENT_S = 15.0
 
 
 class _Look(NamedTuple):
@@ -109,7 +107,7 @@ def _look_at(window: Window, budgets: Sequence[BudgetState]) -> _Look:
         return _UNSEEN
     limit_w = min(Cut(window, 1.0).limit_w(None, _overhead_w(budget)) for budget in budgets)
     fits = all(b["status"] == "in-force" and (b["limit_w"] or 0.0) <= limit_w for b in budgets)
-    current = [budget for budget in budgets if (budget["power_age_s"] or 0.0) <= _CURRENT_S]
+    current = [budget for budget in budgets if (budget["power_age_s"] or 0.0) <= CURRENT_DRAW_S]
     draws_w = [budget["power_w"] for budget in current if budget["power_w"] is not None]
     return _Look(fits, max(draws_w) if len(draws_w) == len(budgets) else None, limit_w)
 

@@ -3,6 +3,8 @@
 from typing import Any, Literal, TypedDict
 
 SCHEMA = 1
+# A draw is current while its `power_age_s` is no more than this.
+CURRENT_DRAW_S = 15.0
 
 Outcome = Literal["finished", "failed", "stopped"]
 JobPhase = (
