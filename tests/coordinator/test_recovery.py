@@ -1,6 +1,7 @@
 """One fault at a time, each with the outcome that is right for it."""
 
 import logging
+from unittest import mock
 
 import msgspec
 import pytest
@@ -13,6 +14,7 @@ from raypower.coordinator.arbiter import Arbiter
 from raypower.coordinator.store import Saved, SavedFile
 from raypower.devices.interface import DeviceError, Refusal
 from raypower.gauges import as_label
+from raypower.keeper.client import KeeperError
 from raypower.protocol.keeper import Request
 from raypower.protocol.telemetry import Telemetry
 from tests.fakes import FakeHost, MemoryStore
@@ -415,3 +417,17 @@ def test_any_name_makes_a_label_that_ray_takes():
     first, second = (as_label("模" * 100 + end) for end in "ab")
     assert first != second
     assert (len(first), first.isascii()) == (255, True)
+
+
+def test_a_job_whose_probe_failed_keeps_its_budget_though_its_keeper_is_slow_to_answer():
+    rig = Rig(nodes=1)
+    job = rig.start(gpus=[0, 1], mode="gpu-realloc", budget_w=1000)
+    rig.train(3)
+    rig.restart_coordinator()
+    rig.nodes[0] = rig.new_agent(0)
+    for rank in range(2):
+        job.post(rank, problem="the probe failed")
+    with mock.patch.object(rig.hosts[0], "ask", side_effect=KeeperError("timed out")):
+        rig.beat(2)
+    rig.beat(10)
+    assert rig.total_w() <= 1000
