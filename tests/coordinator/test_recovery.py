@@ -431,3 +431,16 @@ def test_a_job_whose_probe_failed_keeps_its_budget_though_its_keeper_is_slow_to_
         rig.beat(2)
     rig.beat(10)
     assert rig.total_w() <= 1000
+
+
+def test_a_job_whose_probe_failed_keeps_its_budget_though_the_first_node_heard_shows_no_control():
+    rig = Rig()
+    job = rig.start(mode="gpu-realloc", budget_w=2400)
+    rig.restart_coordinator()
+    rig.nodes[0] = rig.new_agent(0)
+    for rank in range(4):
+        job.post(rank, problem="the probe failed")
+    moved = "raypower.coordinator.tenants.training.job._trains_on_moved_caps"
+    with mock.patch(moved, return_value=False):
+        rig.beat(10)
+    assert rig.total_w() <= 2400

@@ -54,6 +54,7 @@ class Attempt:
         self.inherited = False
         self.ended = False
         self.has_steps = False
+        self._first_heard_s = now_s
         self._heard_s = now_s
         self._stepped_s = now_s
         # For each node: the number of its last heartbeat with news, and the ranks in that.
@@ -89,6 +90,13 @@ class Attempt:
     @property
     def has_all_ranks(self) -> bool:
         return len(self.ranks) == self.world_size
+
+    @property
+    def awaits_nodes(self) -> bool:
+        """Whether a keeper has yet to be heard, or a worker that is not yet taken for dead."""
+        if any(node.heard_s == -math.inf for node in self.nodes.values()):
+            return True
+        return not self.has_all_ranks and self._heard_s - self._first_heard_s < _LIFELESS_S
 
     @property
     def is_simulated(self) -> bool:

@@ -1,7 +1,5 @@
 """What keeps an attempt from being controlled. Each answer is a sentence for its user."""
 
-import math
-
 from raypower.config import Config
 from raypower.coordinator.nodes import NodeState
 from raypower.coordinator.tenants.training.attempt import Attempt
@@ -42,6 +40,6 @@ def find_obstacle(
             return f"rank {member.rank}: {refusal}"
     # A budget in force lasts until a worker exits, even if nothing can be measured.
     is_bounded = any((config.budget_w, config.node_budget_w, config.max_cap_w))
-    # A new coordinator learns from the keeper whether the job had won control, and waits for it.
-    may_have_won = has_won or node.heard_s == -math.inf
+    # A new coordinator may learn from any of the job's nodes that it had won control.
+    may_have_won = has_won or attempt.awaits_nodes
     return None if is_bounded and may_have_won else attempt.problem
